@@ -57,7 +57,7 @@ def test_the_reference_agrees_with_mpmath(x):
             np.testing.assert_allclose(got, want, rtol=2**-51)
 
 
-def test_a_max_over_the_whole_batch():
+def test_a_max_over_the_whole_batch(float32_only):
     @jax.jit
     def softmax(x):
         terms = jnp.exp(jnp.float32(x) - jnp.float32(x).max())
@@ -66,12 +66,23 @@ def test_a_max_over_the_whole_batch():
     report = audit(softmax, "softmax")
     finding = found(report)["very negative logits", "value"]
     assert not report.ok and not report
-    assert finding.when == "float32, bfloat16, float16, batch only"
+    assert finding.when == "float32, batch only"
     assert (finding.got, finding.chapter) == ("[nan, nan, nan]", cases.SHIFT)
     assert ("ordinary logits", "value") not in found(report)
     assert ("every entry masked", "value") in found(report, "convention")
     for text in (str(report), report._repr_html_()):
         assert all(s in text for s in (finding.case, finding.expected, finding.chapter))
+
+
+def test_one_finding_lists_every_dtype_and_its_own_chapter(monkeypatch):
+    (case,) = (case for case in cases.CASES if case.gradient_chapter)
+    narrow = case._replace(dtypes=("float32", "bfloat16"))
+    monkeypatch.setattr("steadyjax._audit.CASES", [narrow])
+    report = audit(jax.jit(jax.nn.log_softmax), "log_softmax")
+    assert [(f.quantity, f.when, f.chapter) for f in report.findings] == [
+        ("value", "float32, bfloat16", cases.SIGNS),
+        ("gradient", "float32, bfloat16", cases.STOP),
+    ], "JAX may have mended these"
 
 
 def test_a_right_value_with_a_wrong_gradient(float32_only):

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from steadyjax._blockwise import Tiling, blockwise_attention
 from steadyjax._inputs import (
-    as_logits,
     as_mask,
+    as_real,
     as_size,
     check_fits,
     result_dtype,
@@ -66,11 +66,7 @@ def attention(
         >>> print(attention(flat, flat, value, mask=real, is_causal=True).ravel())
         [  0.   2. 151.]
     """
-    q, k, v = (
-        as_logits(query, "query"),
-        as_logits(key, "key"),
-        as_logits(value, "value"),
-    )
+    q, k, v = map(as_real, (query, key, value), ("query", "key", "value"))
     _check_shapes(q.shape, k.shape, v.shape)
     keep = as_mask(mask, "mask")
     batch = q.shape[0] if q.ndim == 4 else 1
@@ -131,6 +127,6 @@ def _by_head(x: Array, groups: int) -> Array:
 def _grouped(x: Array, groups: int) -> Array:
     """Split the heads, on axis 1, into groups that share a key."""
     batch, heads, *rest = x.shape
-    return (
-        x[:, None] if heads == 1 else x.reshape(batch, groups, heads // groups, *rest)
-    )
+    if heads == 1:
+        return x[:, None]
+    return x.reshape(batch, groups, heads // groups, *rest)

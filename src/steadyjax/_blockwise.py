@@ -195,6 +195,7 @@ def _backward(
         if rows.fresh is not None:
             counts &= rows.fresh.reshape(1, 1, 1, -1, 1)
         queries = scale * hide(rows.take(q), counts, 0)
+        shift = jnp.where(counts, peak, jnp.inf)
         # Dividing here, once for each query, saves normalising every term.
         d_weighted = hide(rows.take(d_out) / total, counts, 0)
         mean = hide(d_weighted * out, counts, 0).sum(-1, keepdims=True)
@@ -203,20 +204,16 @@ def _backward(
             columns: Block, allowed: Array | None, grads: Gradients
         ) -> Gradients:
             keys, values = (_seen(columns.take(x), allowed) for x in (k, v))
-            terms = jnp.exp(
-                _scores(queries, keys, allowed) - jnp.where(counts, peak, jnp.inf)
-            )
-            d_scores = terms * (
-                jnp.einsum("bghtd,bgsd->bghts", d_weighted, values) - mean
-            )
+            terms = jnp.exp(_scores(queries, keys, allowed) - shift)
+            d_terms = jnp.einsum("bghtd,bgsd->bghts", d_weighted, values)
+            d_scores = terms * (d_terms - mean)
+            d_q = jnp.einsum("bghts,bgsd->bghtd", d_scores, keys)
+            d_k = jnp.einsum("bghts,bghtd->bgsd", d_scores, queries)
+            d_v = jnp.einsum("bghts,bghtd->bgsd", terms, d_weighted)
             return (
-                grads[0] + jnp.einsum("bghts,bgsd->bghtd", d_scores, keys),
-                columns.add(
-                    grads[1], jnp.einsum("bghts,bghtd->bgsd", d_scores, queries)
-                ),
-                columns.add(
-                    grads[2], jnp.einsum("bghts,bghtd->bgsd", terms, d_weighted)
-                ),
+                grads[0] + d_q,
+                columns.add(grads[1], d_k),
+                columns.add(grads[2], d_v),
             )
 
         start = rows.take(grads[0]), *grads[1:]

@@ -42,7 +42,6 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         write_notebooks(folder)
     except OSError as error:
-        reason = (
-            "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        )
+        is_file = isinstance(error, FileExistsError)
+        reason = "it is a file" if is_file else error.strerror
         sys.exit(f"steadyjax: can't write to {folder}: {reason}.")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from steadyjax._inputs import as_logits, as_mask, check_fits, hide, working_dtype
+from steadyjax._inputs import as_mask, as_real, check_fits, hide, working_dtype
 from steadyjax._labels import class_indices
 from steadyjax._shift import log_total, repair, shifted, subtract_max
 from steadyjax._softmax import log_softmax, probabilities
@@ -51,7 +51,7 @@ def cross_entropy(
         >>> print(*(f"{loss:.4g}" for loss in losses))
         2.061e-09 0
     """
-    x, mask, targets = as_logits(logits), as_mask(where), jnp.asarray(labels)
+    x, mask, targets = as_real(logits), as_mask(where), jnp.asarray(labels)
     if x.ndim == 0:
         raise ValueError("logits need a last axis for the classes; got a scalar.")
     check_fits("where", mask, x.shape)

@@ -52,7 +52,7 @@ def check_fits(name: str, array: Array | None, shape: tuple[int, ...]) -> None:
         raise ValueError(f"`{name}` must broadcast to {shape}; got {array.shape}.")
 
 
-def as_logits(x: ArrayLike, name: str = "logits") -> Array:
+def as_real(x: ArrayLike, name: str = "logits") -> Array:
     """`x` as an array of real numbers."""
     logits = jnp.asarray(x)
     if jnp.iscomplexobj(logits):

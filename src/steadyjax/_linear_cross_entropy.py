@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from steadyjax._cross_entropy import index_losses
-from steadyjax._inputs import as_logits, as_size, hide, varying_alike, working_dtype
+from steadyjax._inputs import as_real, as_size, hide, varying_alike, working_dtype
 from steadyjax._labels import class_indices
 
 
@@ -50,7 +50,7 @@ def linear_cross_entropy(
         >>> print(f"{loss:.4f}")
         6.9078
     """
-    h, w = as_logits(hidden, "hidden"), as_logits(weights, "weights")
+    h, w = as_real(hidden, "hidden"), as_real(weights, "weights")
     if h.ndim == 0 or w.ndim != 2 or h.shape[-1] != w.shape[0]:
         raise ValueError(
             "expected hidden of shape (..., features) and weights of shape "

@@ -78,10 +78,8 @@ class LossScale:
         Raises:
             ValueError: If a setting makes no sense.
         """
-        for name, count in {
-            "growth_interval": growth_interval,
-            "patience": patience,
-        }.items():
+        counts = {"growth_interval": growth_interval, "patience": patience}
+        for name, count in counts.items():
             if not isinstance(count, Integral) or not 1 <= count < 2**31:
                 raise ValueError(f"`{name}` must be a positive int32; got {count!r}.")
         if not 1 + 2.0**-23 <= factor <= 2.0**126:
@@ -165,9 +163,8 @@ class LossScale:
 
 
 def _as_loss(loss: Any) -> Array:
-    if isinstance(loss, Array | float) and jnp.issubdtype(
-        jnp.result_type(loss), jnp.floating
-    ):
+    is_number = isinstance(loss, Array | float)
+    if is_number and jnp.issubdtype(jnp.result_type(loss), jnp.floating):
         return jnp.asarray(loss)
     raise TypeError(
         "`fun` must return a floating-point loss, or (loss, aux) with has_aux=True; "

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from steadyjax._inputs import (
     Axes,
     Axis,
-    as_logits,
     as_mask,
+    as_real,
     hide,
     reduction_axes,
     result_dtype,
@@ -47,7 +47,7 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
         [[0.5 0.5]
          [0.  0. ]]
     """
-    x, mask = as_logits(x), as_mask(where)
+    x, mask = as_real(x), as_mask(where)
     return _masked(probabilities, 0.0, reduction_axes(axis, x, mask), x, mask)
 
 
@@ -76,7 +76,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
         >>> print(f"{log_softmax(jnp.array([20.0, 0.0]))[0]:.4e}")
         -2.0612e-09
     """
-    x, mask = as_logits(x), as_mask(where)
+    x, mask = as_real(x), as_mask(where)
     return _masked(_log_probabilities, -jnp.inf, reduction_axes(axis, x, mask), x, mask)
 
 

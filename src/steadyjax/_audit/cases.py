@@ -23,6 +23,7 @@ class Case(NamedTuple):
     dtypes: tuple[str, ...] = FLOATS
     kinds: tuple[str, ...] = KINDS
     factor: float = 1.0  # Multiplies the logits, in the same program as the function.
+    gradient_chapter: str | None = None  # If another chapter explains the gradient.
 
 
 # Most rows have three entries, so that each dtype is compiled only once.
@@ -41,7 +42,7 @@ CASES = (
     INFINITE,
     Case("a NaN logit", (0, nan, 1), SHIFT),
     Case("a tie for the max", (3, 3, 1), STOP),
-    Case("a very confident prediction", (0, -20, -21), SIGNS),
+    Case("a very confident prediction", (0, -20, -21), SIGNS, gradient_chapter=STOP),
     Case("a masked entry", (1, -inf, 2), MASKS),
     EMPTY,
     BAD_LABEL,
