@@ -40,9 +40,8 @@ def distinct_draws(code):
 
 def calls(code):
     log = []
-    jax.jit(lambda x: [value(io_callback=io_callback, f=log.append, x=x)(code), x][1])(
-        1.0
-    )
+    names = {"io_callback": io_callback, "f": log.append}
+    jax.jit(lambda x: [value(x=x, **names)(code), x][1])(1.0)
     jax.effects_barrier()
     return len(log)
 

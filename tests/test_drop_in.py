@@ -1,5 +1,6 @@
 """Arguments, shapes and dtypes: the same as in jax.nn, with clear errors."""
 
+import functools
 import inspect
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import steadyjax
 from tools.helpers.checks import assert_close
@@ -30,6 +32,12 @@ def assert_same(got, want):
         assert_close(*(np.where(np.isneginf(v), 0, v) for v in (ours, theirs)), 16)
 
 
+def like(spec, want):
+    """SciPy's float64 results, once they have the shapes that JAX would give."""
+    assert jax.tree.map(np.shape, want) == jax.tree.map(np.shape, spec)
+    return jax.tree.map(lambda x, s: np.asarray(x, s.dtype), want, spec)
+
+
 @each_name
 def test_signature(name):
     ours, theirs = (
@@ -44,8 +52,13 @@ def test_signature(name):
 @pytest.mark.parametrize("where", [None, MASK], ids=["all", "masked"])
 def test_axes_and_masks(name, axis, where):
     ours, theirs = pair(name)
-    want = jax.jit(theirs, static_argnums=1)(X, axis, where=where)
-    assert_same(ours(X, axis, where=where), want)
+    spec = jax.eval_shape(lambda: theirs(X, axis, where=where))
+    masked = np.where(True if where is None else where, np.float64(X), -np.inf)
+    with np.errstate(all="ignore"):
+        want = getattr(scipy.special, name)(masked, axis)
+    if name != "logsumexp":  # SciPy gives NaN for an empty row.
+        want = np.where(masked > -np.inf, want, 0 if name == "softmax" else -np.inf)
+    assert_same(ours(X, axis, where=where), like(spec, want))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +71,9 @@ def test_weights_broadcast(axis, keepdims, b_shape):
     b = -np.random.default_rng(1).uniform(1, 2, b_shape).astype(np.float32)
     ours, theirs = pair("logsumexp")
     arguments = X, axis, b, keepdims, True, MASK
-    assert_same(ours(*arguments), jax.jit(theirs, static_argnums=(1, 3, 4))(*arguments))
+    spec = jax.eval_shape(lambda: theirs(*arguments))
+    want = scipy.special.logsumexp(np.float64(X), axis, b * MASK, keepdims, True)
+    assert_same(ours(*arguments), like(spec, want))
 
 
 @each_name
@@ -75,7 +90,7 @@ def test_result_dtype(name, dtype, x64):
 def test_result_dtype_with_weights(b):
     ours, theirs = pair("logsumexp")
     a = jnp.array([1, 2], jnp.bfloat16)
-    assert ours(a, b=b).dtype == theirs(a, b=b).dtype
+    assert jax.eval_shape(ours, a, b=b).dtype == jax.eval_shape(theirs, a, b=b).dtype
 
 
 def test_scalar_and_complex_logsumexp():
@@ -98,6 +113,7 @@ def test_vmap_over_logits_and_masks(name):
     assert_same(mapped, ours(X, -1, where=X > -1))
 
 
+@functools.cache
 def value_and_gradient(name, axis):
     """A function of logits that uses every option, and weights that vary."""
 
@@ -129,9 +145,14 @@ def test_strict_promotion_settings(name):
     ours, _ = pair(name)
     x, options = X.astype(jnp.bfloat16), {"b": 2.0} if name == "logsumexp" else {}
     gradient = jax.grad(lambda x: ours(x, -1, **options).max())
+
+    def program():
+        both = jax.make_jaxpr(lambda: (gradient(x), ours(x, -1, where=MASK, **options)))
+        return str(both())
+
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        strict = gradient(x), ours(x, -1, where=MASK, **options)
-    assert_same(strict, (gradient(x), ours(x, -1, where=MASK, **options)))
+        strict = program()
+    assert strict == program()
 
 
 @each_name

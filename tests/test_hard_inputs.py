@@ -36,6 +36,13 @@ def test_logsumexp_near_zero(run):
     assert_accurate(run(logsumexp)(a), oracle.logsumexp(a))
 
 
+def weighted(a, b):
+    return logsumexp(a, b=b)
+
+
+DERIVATIVES = {d.__name__: d(weighted, (0, 1)) for d in (jax.jacrev, jax.jacfwd)}
+
+
 @pytest.mark.parametrize(
     ("a", "b"),
     [
@@ -52,15 +59,12 @@ def test_logsumexp_near_zero(run):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("derivative", [jax.jacrev, jax.jacfwd])
-def test_weighted_value_and_derivatives(run, derivative, a, b):
+@pytest.mark.parametrize("mode", DERIVATIVES)
+def test_weighted_value_and_derivatives(run, mode, a, b):
     a, b = np.float32(a), np.float32(b)
 
-    def log(a, b):
-        return logsumexp(a, b=b)
-
-    assert_accurate(run(log)(a, b), oracle.logsumexp(a, b))
-    gradients = jnp.stack(run(derivative(log, (0, 1)))(a, b))
+    assert_accurate(run(weighted)(a, b), oracle.logsumexp(a, b))
+    gradients = np.stack(run(DERIVATIVES[mode])(a, b))
     assert_accurate(gradients, oracle.logsumexp_gradients(a, b))
 
 

@@ -29,7 +29,7 @@ def value_and_jacobians(f, x, where=None):
 
 @each_function
 @pytest.mark.parametrize(
-    ("x", "where"), [([-inf, -inf], None), ([1.0, nan], np.zeros(2, bool))]
+    ("x", "where"), [([-inf] * 3, None), ([1.0, nan, 2.0], np.zeros(3, bool))]
 )
 def test_empty_row(f, x, where):
     x = jnp.array(x)
@@ -37,7 +37,7 @@ def test_empty_row(f, x, where):
         value, *jacobians = value_and_jacobians(f, x, where)
     assert_array_equal(value, 0 if f is softmax else -inf)
     assert_array_equal(jacobians, 0)
-    assert_array_equal(jax.hessian(f)(x, where=where), 0)
+    assert_array_equal(jax.jit(jax.hessian(f))(x, where=where), 0)
 
 
 @each_function
@@ -63,13 +63,21 @@ def test_masks_raise_no_false_alarm(f):
 @pytest.mark.parametrize("fault", [nan, inf])
 @pytest.mark.parametrize("length", [3, 4096])
 def test_a_fault_stays_visible_in_its_own_row(f, fault, length):
-    healthy = jnp.linspace(0, 1, 2 * length).reshape(2, length)
-    faulty = healthy.at[0, 1].set(fault)
-    gradient = jax.grad(lambda x: f(x)[:, 0].sum())
-    assert_array_equal(f(faulty)[0], nan if f in (softmax, log_softmax) else fault)
-    assert np.isnan(gradient(faulty)[0]).all()
-    assert np.array_equal(f(faulty)[1], f(healthy)[1])
-    assert np.array_equal(gradient(faulty)[1], gradient(healthy)[1])
+    healthy = np.linspace(0, 1, 2 * length, dtype=np.float32).reshape(2, length)
+    faulty = healthy.copy()
+    faulty[0, 1] = fault
+
+    def run(x):
+        value, backward = jax.vjp(f, x)
+        first = np.zeros(value.shape, np.float32)
+        first[:, 0] = 1
+        return np.asarray(value), np.asarray(*backward(first))
+
+    (value, gradient), (good_value, good_gradient) = run(faulty), run(healthy)
+    assert_array_equal(value[0], nan if f in (softmax, log_softmax) else fault)
+    assert np.isnan(gradient[0]).all()
+    assert np.array_equal(value[1], good_value[1])
+    assert np.array_equal(gradient[1], good_gradient[1])
 
 
 @pytest.mark.parametrize(
