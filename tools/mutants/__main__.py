@@ -50,11 +50,8 @@ def outcome(notebook: NotebookNode) -> str:
         try:
             client.execute()
         except CellExecutionError as error:
-            return (
-                CAUGHT
-                if error.ename == "AssertionError"
-                else f"CRASHED ({error.ename})"
-            )
+            is_caught = error.ename == "AssertionError"
+            return CAUGHT if is_caught else f"CRASHED ({error.ename})"
     return "SURVIVED"
 
 
