@@ -64,7 +64,7 @@ FAULTS = {
     "A term with weight 0 chose the shift": {"a": [1000.0, 0.0], "b": [0.0, 1.0]},
     "The weights differ hugely in size": {"b": [1e-30, 1e30]},
     "Every entry of a row is `-inf`": {"a": [-inf, -inf]},
-    "A trained weight is exactly 0": {"b": [2.0, 0.0]},
+    "A weight in `b` is exactly 0": {"b": [2.0, 0.0]},
     "The scaled logits are rounded in two ways": {"temperature": 1e-9},
     "The function closes over an array that has since changed": {"f": ONES.dot},
     "A large array is baked into the program": {"f": ONES.dot},

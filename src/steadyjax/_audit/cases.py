@@ -36,7 +36,7 @@ CASES = (
     ORDINARY,
     Case("large logits", (100, 99, 98), SHIFT, label=1),
     Case("very negative logits", (-114, -115, -118), SHIFT),
-    Case("only the sum overflows", (88, 88, 88), SHIFT),
+    Case("a sum that overflows", (88, 88, 88), SHIFT),
     Case("a very unlikely class", (-200, 0, -1), SHIFT),
     INTEGERS,
     INFINITE,
