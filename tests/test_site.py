@@ -120,6 +120,16 @@ def test_only_notebooks_have_a_colab_button():
     assert "colab.research" not in (SITE / "book/audit.html").read_text("utf-8")
 
 
+@pytest.mark.parametrize("name", ["14_online_softmax", "16_debugging"])
+def test_code_fits_on_a_laptop(page, name):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(f"notebooks/{name}.html")
+    hidden_widths = page.eval_on_selector_all(
+        ".cell_input pre", "all => all.map((pre) => pre.scrollWidth - pre.clientWidth)"
+    )
+    assert max(hidden_widths) == 0
+
+
 def test_phone_menu_opens(page):
     page.goto("book/index.html")
     page.locator(".primary-toggle:visible").first.click()
