@@ -71,7 +71,7 @@ TRIALS = {
     "An empty row sees everything": (value(x=[1.0, 2.0], keep=[False, False]), [0, 0]),
     "The gradient is NaN": (gradient("x", [4.0, 0.0], keep=[True, False]), [0.25, 0]),
     "0 times infinity": (value(y=[0.0, 1.0], log_p=[-inf, -2.0]), 2),
-    "Overflow, or a skipped rounding": (value(x=jnp.float16([99, 98]), t=1e-3), [1, 0]),
+    "Overflow, or a skipped rounding": (value(x=jnp.float16([99, 98]), t=1e-9), [1, 0]),
     "It is baked in under `jit`": (constants, 0),
     "It repeats under `vmap`": (distinct_draws, 4),
     "An effect is dropped": (calls, 1),
