@@ -1,6 +1,7 @@
 import os
 
 import jax
+import pytest
 from hypothesis import settings
 
 # Not through the environment, which the notebooks' kernels would inherit.
@@ -13,3 +14,10 @@ settings.register_profile(
 )
 settings.register_profile("long", max_examples=3000, database=None, deadline=None)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_live_programs():
+    """JAX 0.10.2 takes longer to lower a program, the more of them its caches hold."""
+    yield
+    jax.clear_caches()
