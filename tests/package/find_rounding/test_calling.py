@@ -36,6 +36,10 @@ def test_leaves_of_any_kind_go_in_and_out():
     assert "result[0]['y']" in text(report)
 
 
+def test_a_python_number_among_the_results():
+    first_cause(lambda x: {"y": rms_norm(x), "learning_rate": 0.001}, SPIKE)
+
+
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_a_donated_argument_survives(dtype):
     x = jnp.asarray(SPIKE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 import numpy as np
 
 from steadyjax._find.rounding.distance import Reference, Results
@@ -17,7 +18,7 @@ def spoiled_updates(
 ) -> Iterator[str]:
     """Name each narrow result that spoils a small change to some argument."""
     for name, wide in reference.arrays.items():
-        if name not in results or bits(results[name].dtype) >= 32:
+        if name not in results or bits(jnp.result_type(results[name])) >= 32:
             continue
         new = _sample(wide)
         changes = [_size(new - _sample(a)) for a in arguments if a.shape == wide.shape]
