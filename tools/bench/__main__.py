@@ -133,7 +133,7 @@ def main(words: list[str]) -> None:
         finding.print_table(finding.Size(), length=1000)
         print()
     if is_chosen("find_rounding"):
-        rounding.print_table(lines=30)
+        rounding.print_table()
         print()
     if is_chosen("check"):
         checking.print_table(lines=100_000)

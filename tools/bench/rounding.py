@@ -19,7 +19,8 @@ from tools import gpt2, pretrained
 from tools.bench.finding import in_new_process, peak_mib
 
 TOKENS = 64
-PAIRS = 5
+PAIRS = 3
+SHORT_PROGRAMS = 30, 100  # Lines. Each is timed beside one with ten times as many.
 GUILTY = {"float16": "variance = ", "bfloat16": "return x @ table.T"}
 
 
@@ -120,13 +121,15 @@ def print_scaling(lines: int) -> None:
         f"\nA program of {lines} lines takes {statistics.median(short_times):.1f} s, "
         f"and one of {10 * lines} takes {statistics.median(ratios):.1f} times as long. "
         f"Over {PAIRS} pairs of runs, that ranges from {min(ratios):.1f} to "
-        f"{max(ratios):.1f}."
+        f"{max(ratios):.1f}.",
+        flush=True,
     )
 
 
-def print_table(lines: int) -> None:
+def print_table() -> None:
     if reason := pretrained.reason_to_skip():
         print(f"GPT-2 was not timed, since {reason}.")
     else:
         print_gpt2_table()
-    print_scaling(lines)
+    for lines in SHORT_PROGRAMS:
+        print_scaling(lines)

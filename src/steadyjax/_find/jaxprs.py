@@ -23,6 +23,8 @@ from steadyjax._find.program import (
     Partition,
     Program,
     Scan,
+    Step,
+    Steps,
     Variable,
     While,
     Widening,
@@ -79,6 +81,10 @@ def uses_outside_refs(jaxpr: Any) -> bool:
     return any(isinstance(constant, jax.Ref) for constant in jaxpr.consts)
 
 
+def type_of(variable: Any) -> Any:
+    return variable.aval
+
+
 def dtype_of(variable: Any) -> Any:
     return variable.aval.dtype
 
@@ -90,6 +96,23 @@ def read(jaxpr: Any, rewrite: Rewrite = iter) -> Program:
         traced: Any = jax.jit(core.jaxpr_as_fun(jaxpr)).trace(*jaxpr.in_avals)
         jaxpr = traced.lojax.jaxpr
     return _Reader(rewrite).program(jaxpr)
+
+
+def read_steps(closed: Any) -> Steps:
+    """The outermost equations, as they are."""
+    jaxpr = closed.jaxpr
+    steps = tuple(
+        Step(
+            inputs=tuple(map(_atom, eqn.invars)),
+            outputs=tuple(eqn.outvars),
+            apply=_applier(eqn.primitive, eqn.params),
+            has_effects=bool(eqn.effects),
+        )
+        for eqn in jaxpr.eqns
+    )
+    constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    outputs = tuple(map(_atom, jaxpr.outvars))
+    return Steps(constants, tuple(jaxpr.invars), steps, outputs)
 
 
 class _Reader:

@@ -120,6 +120,23 @@ class Collective(Equation):
     params: Mapping[str, Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An equation that is only to be run, with whatever programs it holds."""
+
+    inputs: tuple[Variable | Literal, ...]
+    outputs: tuple[Variable, ...]
+    apply: Callable[..., list[Any]]
+    has_effects: bool
+
+
+class Steps(NamedTuple):
+    constants: Mapping[Variable, Any]
+    inputs: tuple[Variable, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Variable | Literal, ...]
+
+
 def programs_in(program: Program) -> Iterator[Program]:
     """This program, and each one inside it, once for each place that runs it."""
     yield program

@@ -67,20 +67,6 @@ def test_two_faults_are_ranked_and_the_second_is_what_is_left():
     assert report.error_left == second.error
 
 
-def test_a_long_program_is_tried_in_groups(monkeypatch):
-    lines = ["x = x * 1.5", "x = x / 1.5"] * 50
-    lines[20] = "x = 1.5 * ((x + 512) - 512)"
-    lines[76] = "x = 1.5 * ((x + 2048) - 2048)"
-    names = {}
-    exec("\n    ".join(["def model(x):", *lines, "return x"]), names)
-
-    ticks = []
-    monkeypatch.setattr(progress.Progress, "tick", lambda self: ticks.append(self.work))
-    report = find_rounding(names["model"])(jnp.float16(normal(size=64)))
-    assert [cause.line - 2 for cause in report.causes[:2]] == [76, 20]
-    assert ticks.count("trying line") < len(lines) / 2
-
-
 def test_a_constant_that_tracing_rounds_away():
     def decay(x):
         kept = x * 0.999  # guilty

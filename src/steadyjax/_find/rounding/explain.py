@@ -52,7 +52,10 @@ def explain(
     causes: tuple[RoundingCause, ...] = ()
     error_left = None
     if error > tolerance and (is_reproduced or modelled_error > tolerance):
-        if lines := search.ranked(trials, tolerance, caller):
+        lines, unopened = search.ranked(trials, tolerance, caller)
+        if unopened is not None:
+            remarks.append(notes.unopened(unopened))
+        if lines:
             causes, error_left = _causes(trials, lines, tolerance)
         worst = lines[0].error if lines else 0.0
         if worst < modelled_error / 2:

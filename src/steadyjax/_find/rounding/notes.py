@@ -33,6 +33,13 @@ def not_reproduced(real: float, modelled: float) -> str:
     )
 
 
+def unopened(error: float) -> str:
+    return (
+        "Some lines were tried only in groups, the worst of which has an error of "
+        f"{shown(error)}. To look inside them, try one part of the function at a time."
+    )
+
+
 def updates(names: list[str]) -> Iterator[str]:
     if names:
         yield (

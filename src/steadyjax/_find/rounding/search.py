@@ -1,9 +1,10 @@
 """Which switches to try: each line alone, and then the parts of the worst one."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -26,49 +27,84 @@ class Line:
     error: float
 
 
-def ranked(trials: Trials, tolerance: float, caller: Frame) -> list[Line]:
-    """The lines that matter, worst first. Of two that tie, the earlier comes first."""
+class Ranking(NamedTuple):
+    lines: list[Line]  # Those that matter, worst first. A tie goes to the earlier.
+    unopened: float | None  # The largest error of a group that may hold others.
+
+
+def ranked(trials: Trials, tolerance: float, caller: Frame) -> Ranking:
     by_frame = by_line(trials.spots, caller)
     one_by_one = len(by_frame) <= MOST_GROUPS
     trials.progress.begin("trying line", len(by_frame) if one_by_one else None)
-    errors = _line_errors(trials, list(by_frame.values()))
+    groups = _Groups(trials, list(by_frame.values()))
+    groups.search()
+
     lines = [
-        Line(frame, spots, errors[index])
+        Line(frame, spots, groups.line_errors[index])
         for index, (frame, spots) in enumerate(by_frame.items())
-        if index in errors
+        if groups.line_errors.get(index)
     ]
     lines.sort(key=lambda line: -line.error)
     enough = min(tolerance, lines[0].error / 10) if lines else 0.0
-    return [line for line in lines[:MOST_CAUSES] if line.error and line.error >= enough]
+    left = groups.worst_of(groups.unopened)
+    return Ranking(
+        lines=[line for line in lines[:MOST_CAUSES] if line.error >= enough],
+        unopened=groups.unopened[left] if left else None,
+    )
 
 
-def _line_errors(trials: Trials, lines: list[list[Spot]]) -> dict[int, float]:
-    """The error of each line that was tried alone, by its index.
+class _Groups:
+    """More lines also make each trial longer, so a long program is tried in groups."""
 
-    More lines also make each trial longer, so a long program is tried in groups of
-    lines. A group is opened unless its error is under a tenth of the worst line's.
-    """
-    errors: dict[int, float] = {}
-    unopened: dict[range, float] = {}
+    def __init__(self, trials: Trials, lines: list[list[Spot]]) -> None:
+        self.trials = trials
+        self.lines = lines
+        self.line_errors: dict[int, float] = {}  # By index, for each one tried alone.
+        self.unopened: dict[range, float] = {}
+        self._try_parts(range(len(lines)), MOST_GROUPS)
 
-    def try_parts(whole: range) -> None:
-        size = max(1, math.ceil(len(whole) / MOST_GROUPS))
-        for start in range(0, len(whole), size):
-            part = whole[start : start + size]
-            error = trials.error(spot for index in part for spot in lines[index])
+    def search(self) -> None:
+        """Follow the worst groups, until one holds only small roundings that add up.
+
+        In a deep model every group does, and opening them all would take a trial for
+        each line. So we go on past such a group only if the worst line may be next.
+        """
+        for _ in range(MOST_CAUSES):
+            if (group := self.worst_of(self.unopened)) is None:
+                return
+            error = self.unopened[group]
+            found = self._follow(group)
+            if found < self._worst_line / 10 and error < self._worst_line:
+                return
+
+    def worst_of(self, groups: Iterable[range]) -> range | None:
+        """None, if they all have under a tenth of the worst line's error."""
+        large = [g for g in groups if self.unopened[g] >= self._worst_line / 10]
+        return max(large, key=self.unopened.__getitem__, default=None)
+
+    @property
+    def _worst_line(self) -> float:
+        """Its error, but at most 1, so that an infinite one doesn't hide the rest."""
+        return min(max(self.line_errors.values(), default=0.0), 1.0)
+
+    def _follow(self, group: range) -> float:
+        """Halve it, then its worse half, and so on. Give the worst line's error."""
+        del self.unopened[group]
+        halves = self._try_parts(group, 2)
+        alone = [self.line_errors[half.start] for half in halves if len(half) == 1]
+        worse = self.worst_of(half for half in halves if half in self.unopened)
+        return max([*alone, self._follow(worse) if worse else 0.0])
+
+    def _try_parts(self, whole: range, count: int) -> list[range]:
+        size = max(1, math.ceil(len(whole) / count))
+        parts = [whole[start : start + size] for start in range(0, len(whole), size)]
+        for part in parts:
+            error = self.trials.error(s for index in part for s in self.lines[index])
             if len(part) == 1:
-                errors[part.start] = error
+                self.line_errors[part.start] = error
             elif error > 0:
-                unopened[part] = error
-
-    try_parts(range(len(lines)))
-    while unopened:
-        group = max(unopened, key=unopened.__getitem__)
-        worst = min(max(errors.values(), default=0.0), 1.0)
-        if unopened.pop(group) < worst / 10:
-            break
-        try_parts(group)
-    return errors
+                self.unopened[part] = error
+        return parts
 
 
 def ways(trials: Trials, lines: list[Line]) -> list[int]:

@@ -14,9 +14,10 @@ from steadyjax._find.rounding import twin
 from steadyjax._find.rounding.constants import Constants
 from steadyjax._find.rounding.distance import Reference, Results
 from steadyjax._find.rounding.formats import EVERY_WAY, MEASURE, Formats
+from steadyjax._find.rounding.pieces import Piecewise
 from steadyjax._find.rounding.plan import Plan
 from steadyjax._find.rounding.spots import Spot
-from steadyjax._find.rounding.switchboard import Peaks, Switchboard, Value
+from steadyjax._find.rounding.switchboard import Switchboard, Value
 
 
 class Trials:
@@ -47,10 +48,11 @@ class Trials:
             ]
             return twin.run(program, values, board)
 
-        self.compiled = jax.jit(wide_twin)
-        progress.begin("widening operation")
         measuring = [jax.device_put(np.int32(MEASURE))] * self.switch_count
-        peaks = self._run(measuring)[1]
+        arguments = measuring, self.arguments, self.closed_over
+        progress.begin("widening operation")
+        self.compiled = Piecewise(wide_twin, arguments, progress)
+        _, peaks = self.compiled(*arguments)
         self.peaks = {spot: float(peaks[n]) for spot, n in self.numbers.items()}
         # Measuring takes other branches, whose sums may be in another order.
         self.reference = Reference(self.results([]))
@@ -61,7 +63,7 @@ class Trials:
         return list(self.numbers)
 
     def results(self, spots: Iterable[Spot]) -> Results:
-        return self._run(self._switches(spots, EVERY_WAY))[0]
+        return self._run(self._switches(spots, EVERY_WAY))
 
     def nudged(self) -> Results:
         """The wide results, if the last few bits of each input are changed."""
@@ -72,7 +74,7 @@ class Trials:
     def error(self, spots: Iterable[Spot], ways: int = EVERY_WAY) -> float:
         """The error if only these spots round, and only in these ways."""
         self.progress.tick()
-        return self.reference.error(self._run(self._switches(spots, ways))[0])
+        return self.reference.error(self._run(self._switches(spots, ways)))
 
     def _switches(self, spots: Iterable[Spot], ways: int) -> list[jax.Array]:
         """A scalar for each spot.
@@ -86,9 +88,9 @@ class Trials:
             switches[self.numbers[spot]] = on
         return switches
 
-    def _run(self, switches: list[jax.Array]) -> tuple[Results, Peaks]:
-        results, peaks = self.compiled(switches, self.arguments, self.closed_over)
-        return dict(zip(self.output_names, results, strict=True)), peaks
+    def _run(self, switches: list[jax.Array]) -> Results:
+        results, _ = self.compiled(switches, self.arguments, self.closed_over)
+        return dict(zip(self.output_names, results, strict=True))
 
 
 def _widened(array: Any, formats: Formats) -> Any:

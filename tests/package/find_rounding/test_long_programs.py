@@ -1,0 +1,121 @@
+"""Programs with many lines, which are compiled in pieces and tried in groups."""
+
+import re
+from collections import Counter
+from unittest.mock import Mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from steadyjax import find_rounding
+from steadyjax._find import progress
+from steadyjax._find.rounding import pieces, search
+from tests.package.find_nan.marks import text
+
+X = np.random.default_rng(0).normal(size=64).astype(np.float16)
+IN_GROUPS = "tried only in groups"
+
+
+def model_of(lines):
+    """`lines[i]` is on line `i + 2`."""
+    names = {}
+    exec("\n    ".join(["def model(x):", *lines, "return x"]), names)
+    return names["model"]
+
+
+@pytest.fixture
+def ticks(monkeypatch):
+    counts = Counter()
+    monkeypatch.setattr(progress.Progress, "tick", lambda p: counts.update([p.work]))
+    return counts
+
+
+def test_the_worst_groups_are_opened(ticks):
+    lines = ["x = x * 1.5", "x = x / 1.5"] * 50
+    lines[20] = "x = 1.5 * ((x + 512) - 512)"
+    lines[76] = "x = 1.5 * ((x + 2048) - 2048)"
+    report = find_rounding(model_of(lines))(X)
+    assert [cause.line - 2 for cause in report.causes[:2]] == [76, 20]
+    assert ticks["trying line"] < len(lines) / 2
+    assert IN_GROUPS not in text(report)
+
+
+def test_small_roundings_that_add_up_do_not_open_every_group(ticks):
+    lines = ["x = x + 2**-12"] * 256  # Each loses its step, and a group loses eight.
+    lines[100] = "x = (x + 32) - 32"
+    report = find_rounding(model_of(lines), tolerance=0.001)(1 + abs(X) / 8)
+    assert report.causes[0].line - 2 == 100
+    assert ticks["trying line"] < len(lines) / 4
+    bound = re.search(rf"{IN_GROUPS}, .*? error of (\S+)\. ", text(report))
+    eight_steps = 8 * 2**-12 / np.mean(1 + abs(X) / 8)
+    assert float(bound[1]) == pytest.approx(eight_steps, rel=0.05)
+
+
+def searched(errors):
+    """The groups, after a search of lines whose errors add up, and its trials."""
+    trials = Mock(error=Mock(side_effect=lambda spots: errors[list(spots)].sum()))
+    groups = search._Groups(trials, [[index] for index in range(len(errors))])
+    groups.search()
+    return groups, trials.error.call_count
+
+
+def test_a_worse_line_is_found_behind_groups_of_small_roundings():
+    errors = np.zeros(2048)
+    errors[:64], errors[64:128] = 5e-4, 4e-4  # Groups of 0.032 and 0.026.
+    errors[256:320], errors[300] = 5e-4, 0.01  # This one is followed first.
+    errors[1500] = 0.02
+    groups, _ = searched(errors)
+    assert max(groups.line_errors, key=groups.line_errors.get) == 1500
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_line_that_matters_is_passed_over_without_a_note(seed):
+    rng = np.random.default_rng(seed)
+    errors = 1e-5 * rng.lognormal(sigma=seed, size=2048)
+    groups, trials = searched(errors)
+    assert trials <= search.MOST_GROUPS + search.MOST_CAUSES * 2 * np.log2(64)
+    left = groups.worst_of(groups.unopened)
+    bound = groups.unopened[left] if left else max(groups.line_errors.values()) / 10
+    assert np.delete(errors, list(groups.line_errors)).max() <= bound
+
+
+def training_step(w, x, key):
+    def loss(w):
+        h = jnp.tanh(x @ w.T) * jax.random.bernoulli(key, 0.9, x.shape)
+        h, _ = lax.scan(lambda h, row: (h + row / 8, None), h, w)
+        coarse = (h + 200) - 200  # guilty
+        return jnp.mean((coarse @ w) ** 2)
+
+    value, gradient = jax.value_and_grad(loss)(w)
+    return {"loss": value, "gradient": gradient, "w": w, "again": value, "one": 1.0}
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_pieces_give_the_report_of_the_whole(monkeypatch, ticks, dtype):
+    w, x = jnp.asarray(X.reshape(2, 4, 8)[:, :, :4], "f4" if dtype else "bfloat16")
+    arguments = w, x, jax.random.key(0)
+    whole = find_rounding(training_step, dtype)(*arguments)
+    assert ticks.pop("compiling piece") == 1
+    monkeypatch.setattr(pieces, "MOST_STEPS", 10)
+    in_pieces = find_rounding(training_step, dtype)(*arguments)
+    assert ticks["compiling piece"] > 3
+    assert in_pieces.causes[0].source.endswith("# guilty")
+    assert str(in_pieces) == str(whole)
+
+
+def test_a_piece_is_compiled_once_and_computes_nothing_unused(monkeypatch, caplog):
+    def halves(x):
+        jnp.cos(jnp.sin(x))
+        return lax.neg(lax.abs(lax.exp(lax.neg(x))))
+
+    monkeypatch.setattr(pieces, "MOST_STEPS", 2)
+    x = np.float32(X)
+    with jax.log_compiles():
+        run = pieces.Piecewise(halves, [x], progress.Progress("test"))
+        results = [run(x), run(2 * x)]
+    compiled = [line for line in caplog.messages if line.startswith("Compiling")]
+    assert sum("halves" in line for line in compiled) == 2
+    np.testing.assert_allclose(results, -np.exp([-x, -2 * x]), rtol=2**-21)
