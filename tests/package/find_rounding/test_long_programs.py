@@ -39,7 +39,7 @@ def test_the_worst_groups_are_opened(ticks):
     lines[76] = "x = 1.5 * ((x + 2048) - 2048)"
     report = find_rounding(model_of(lines))(X)
     assert [cause.line - 2 for cause in report.causes[:2]] == [76, 20]
-    assert ticks["trying line"] < len(lines) / 2
+    assert 0 < ticks["trying group"] < len(lines) / 2
     assert IN_GROUPS not in text(report)
 
 
@@ -48,7 +48,7 @@ def test_small_roundings_that_add_up_do_not_open_every_group(ticks):
     lines[100] = "x = (x + 32) - 32"
     report = find_rounding(model_of(lines), tolerance=0.001)(1 + abs(X) / 8)
     assert report.causes[0].line - 2 == 100
-    assert ticks["trying line"] < len(lines) / 4
+    assert 0 < ticks["trying group"] < len(lines) / 4
     bound = re.search(rf"{IN_GROUPS}, .*? error of (\S+)\. ", text(report))
     eight_steps = 8 * 2**-12 / np.mean(1 + abs(X) / 8)
     assert float(bound[1]) == pytest.approx(eight_steps, rel=0.05)

@@ -53,7 +53,8 @@ def find_rounding(
 
     Raises:
         TypeError: If ``f`` can't be traced, or computes only in float64.
-        ValueError: If ``dtype`` or ``tolerance`` is not one of those described.
+        ValueError: If ``dtype`` or ``tolerance`` is not one of those described. An
+            error of ``f``'s own is passed on, with a note if the cast brought it about.
 
     Example:
         >>> import jax.numpy as jnp

@@ -53,8 +53,6 @@ def explain(
     error_left = None
     if error > tolerance and (is_reproduced or modelled_error > tolerance):
         lines, unopened = search.ranked(trials, tolerance, caller)
-        if unopened is not None:
-            remarks.append(notes.unopened(unopened))
         if lines:
             causes, error_left = _causes(trials, lines, tolerance)
         worst = lines[0].error if lines else 0.0
@@ -62,6 +60,8 @@ def explain(
             headline += " No one line causes half of it."
         if worst < 2 * eps and error < 4 * eps:
             headline += " That is ordinary rounding, so you might raise the tolerance."
+        elif unopened is not None:
+            remarks.insert(0, notes.unopened(unopened))
     if not is_reproduced:
         remarks.insert(0, notes.not_reproduced(error, modelled_error))
 

@@ -15,7 +15,7 @@ from steadyjax._find.source import Frame
 
 MOST_CAUSES = 10
 MOST_GROUPS = 32
-MOST_WIDENED = 5
+MOST_WIDENED = 4  # As many as a report shows.
 # One way of rounding explains a line's error if it alone causes this much of it.
 MOST_OF_IT = 0.7
 
@@ -34,8 +34,10 @@ class Ranking(NamedTuple):
 
 def ranked(trials: Trials, tolerance: float, caller: Frame) -> Ranking:
     by_frame = by_line(trials.spots, caller)
-    one_by_one = len(by_frame) <= MOST_GROUPS
-    trials.progress.begin("trying line", len(by_frame) if one_by_one else None)
+    if len(by_frame) <= MOST_GROUPS:
+        trials.progress.begin("trying line", len(by_frame))
+    else:
+        trials.progress.begin("trying group")
     groups = _Groups(trials, list(by_frame.values()))
     groups.search()
 
