@@ -37,7 +37,10 @@ def first_row_only(x):
 
 
 def stale():
-    """A function whose array has changed since it was jitted."""
+    """A function whose array has changed since it was jitted.
+
+    The fault lasts only as long as JAX's caches do, so the test itself calls this.
+    """
     held = {"weights": jnp.ones(3)}
 
     def f(x):
@@ -45,7 +48,7 @@ def stale():
 
     jax.jit(f)(jnp.ones(3))
     held["weights"] = jnp.zeros(3)
-    return f
+    return {"f": f}
 
 
 def leaky_attention():
@@ -132,7 +135,7 @@ FAULTS = {
     },
     "A weight in `b` is exactly 0": {"b": [2.0, 0.0]},
     "The scaled logits are rounded in two ways": {"temperature": 1e-9},
-    "The function closes over an array that has since changed": {"f": stale()},
+    "The function closes over an array that has since changed": stale,
     "A large array is baked into the program": {"f": ONES.dot},
     "The key is closed over": {"f": lambda x: jax.random.categorical(KEY, x)},
     "The numbers come from `lax.rng_uniform`": {
@@ -212,7 +215,8 @@ def test_every_quick_test_has_an_example():
 
 @pytest.mark.parametrize("cause", FAULTS)
 def test_quick_test_tells_its_fault_from_health(cause):
-    assert fires(TESTS[cause], HEALTHY | FAULTS[cause])
+    fault = FAULTS[cause]() if callable(FAULTS[cause]) else FAULTS[cause]
+    assert fires(TESTS[cause], HEALTHY | fault)
     assert not fires(TESTS[cause], HEALTHY)
 
 
