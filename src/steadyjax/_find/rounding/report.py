@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from steadyjax._find.text import labelled, paragraph
 
-MOST_CAUSES = 4
+MOST_SHOWN = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,10 +70,10 @@ class RoundingReport:
         return "\n\n".join([paragraph(self._headline), *self._blocks(), *notes])
 
     def _blocks(self) -> Iterator[str]:
-        for number, cause in enumerate(self.causes[:MOST_CAUSES], start=1):
+        for number, cause in enumerate(self.causes[:MOST_SHOWN], start=1):
             of = f" {number} of {len(self.causes)}" if len(self.causes) > 1 else ""
             yield f"Cause{of}: {cause}"
-        if len(self.causes) > MOST_CAUSES:
+        if len(self.causes) > MOST_SHOWN:
             yield "The other causes are in report.causes."
 
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from steadyjax._find.rounding.formats import LOST_DIGITS, OVERFLOW, UNDERFLOW
+from steadyjax._find.rounding.report import MOST_SHOWN
 from steadyjax._find.rounding.spots import Spot, by_line, grouped
 from steadyjax._find.rounding.trials import Trials
 from steadyjax._find.source import Frame
 
 MOST_CAUSES = 10
 MOST_GROUPS = 32
-MOST_WIDENED = 4  # As many as a report shows.
 # One way of rounding explains a line's error if it alone causes this much of it.
 MOST_OF_IT = 0.7
 
@@ -134,7 +134,7 @@ def errors_left(trials: Trials, lines: list[Line], tolerance: float) -> list[flo
     """The error with the first line widened, then the first two, until it is small."""
     rounding = set(trials.spots)
     errors = []
-    for line in lines[:MOST_WIDENED]:
+    for line in lines[:MOST_SHOWN]:
         rounding -= set(line.spots)
         errors.append(trials.error(rounding))
         if errors[-1] <= tolerance:
