@@ -1,9 +1,9 @@
 """The one module that knows how a jaxpr is laid out, which changes between versions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -28,6 +28,7 @@ from steadyjax._find.program import (
     Variable,
     While,
     Widening,
+    identity,
 )
 
 Rewrite = Callable[[Sequence[Equation]], Iterator[Equation]]
@@ -101,18 +102,64 @@ def read(jaxpr: Any, rewrite: Rewrite = iter) -> Program:
 def read_steps(closed: Any) -> Steps:
     """The outermost equations, as they are."""
     jaxpr = closed.jaxpr
+    kinds = _Kinds()
     steps = tuple(
         Step(
             inputs=tuple(map(_atom, eqn.invars)),
             outputs=tuple(eqn.outvars),
             apply=_applier(eqn.primitive, eqn.params),
             has_effects=bool(eqn.effects),
+            signature=kinds.signature(eqn),
+            kind=kinds.of_equation(eqn),
         )
         for eqn in jaxpr.eqns
     )
     constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
     outputs = tuple(map(_atom, jaxpr.outvars))
     return Steps(constants, tuple(jaxpr.invars), steps, outputs)
+
+
+class _Kinds:
+    """Numbers that are equal for equations, or jaxprs, that differ only in names."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Hashable, int] = {}
+        self.jaxprs: dict[int, int] = {}
+
+    def signature(self, eqn: Any) -> int:
+        inputs = tuple(map(type_of, eqn.invars))
+        return self._number(inputs, tuple(map(type_of, eqn.outvars)))
+
+    def of_equation(self, eqn: Any) -> int:
+        params = tuple((key, self._of_param(x)) for key, x in eqn.params.items())
+        return self._number(eqn.primitive, params, self.signature(eqn))
+
+    def _of_param(self, value: Any) -> Hashable:
+        if isinstance(value, tuple):
+            return tuple(map(self._of_param, value))
+        if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            return cast(Hashable, value)
+        if id(value) not in self.jaxprs:
+            self.jaxprs[id(value)] = self._of_jaxpr(value)
+        return self.jaxprs[id(value)]
+
+    def _of_jaxpr(self, closed: Any) -> int:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        made = [variable for eqn in jaxpr.eqns for variable in eqn.outvars]
+        variables = [*jaxpr.constvars, *jaxpr.invars, *made]
+        places = {variable: place for place, variable in enumerate(variables)}
+
+        def named(atoms: Sequence[Any]) -> Hashable:
+            return tuple(places.get(x, identity(x)) for x in map(_atom, atoms))
+
+        return self._number(
+            tuple(map(id, getattr(closed, "consts", ()))),
+            tuple((self.of_equation(eqn), named(eqn.invars)) for eqn in jaxpr.eqns),
+            named(jaxpr.outvars),
+        )
+
+    def _number(self, *description: Hashable) -> int:
+        return self.numbers.setdefault(description, len(self.numbers))
 
 
 class _Reader:

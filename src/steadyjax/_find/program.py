@@ -15,6 +15,9 @@ class Literal:
     value: Any
 
 
+Atom = Variable | Literal
+
+
 @dataclass(frozen=True, eq=False)
 class Origin:
     """Where an equation was written."""
@@ -128,6 +131,8 @@ class Step:
     outputs: tuple[Variable, ...]
     apply: Callable[..., list[Any]]
     has_effects: bool
+    signature: int  # It is the same for steps that take and give the same types.
+    kind: int  # It is the same for steps that also compute the same function.
 
 
 class Steps(NamedTuple):
@@ -135,6 +140,13 @@ class Steps(NamedTuple):
     inputs: tuple[Variable, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Variable | Literal, ...]
+
+
+def identity(atom: Atom) -> Hashable:
+    """This is equal for two atoms that surely hold the same value."""
+    if isinstance(atom, Literal):
+        return atom.value.dtype, atom.value.shape, atom.value.tobytes()
+    return atom
 
 
 def programs_in(program: Program) -> Iterator[Program]:

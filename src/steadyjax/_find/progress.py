@@ -2,7 +2,11 @@
 
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
 
+Result = TypeVar("Result")
 QUIET_SECONDS = 5.0
 SECONDS_BETWEEN_UPDATES = 1.0
 
@@ -24,12 +28,16 @@ class Progress:
 
     def tick(self) -> None:
         self.count += 1
-        now = time.monotonic()
-        if now >= self.next_update:
-            self.next_update = now + SECONDS_BETWEEN_UPDATES
-            seconds = now - self.start
-            done = f"{self.work} {self.count:,}{self.of_total}"
-            self._show(f"{self.tool}: {done}, after {seconds:.0f} s")
+        self._update(f"{self.work} {self.count:,}{self.of_total}")
+
+    def wait_for(self, work: str, job: Callable[[], Result]) -> Result:
+        """Do a job that can't tick on another thread. Ctrl-C stops the waiting."""
+        pool = ThreadPoolExecutor(1)
+        future = pool.submit(job)
+        pool.shutdown(wait=False)
+        while wait([future], SECONDS_BETWEEN_UPDATES).not_done:
+            self._update(work)
+        return future.result()
 
     def __enter__(self) -> "Progress":
         return self
@@ -37,6 +45,12 @@ class Progress:
     def __exit__(self, *exception: object) -> None:
         if self.width:
             self._show("")
+
+    def _update(self, done: str) -> None:
+        now = time.monotonic()
+        if now >= self.next_update:
+            self.next_update = now + SECONDS_BETWEEN_UPDATES
+            self._show(f"{self.tool}: {done}, after {now - self.start:.0f} s")
 
     def _show(self, text: str) -> None:
         self.width = max(self.width, len(text))

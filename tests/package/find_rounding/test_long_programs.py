@@ -1,4 +1,4 @@
-"""Programs with many lines, which are compiled in pieces and tried in groups."""
+"""Programs with many lines, which are compiled once and tried in groups."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from jax import lax
 
 from steadyjax import find_rounding
 from steadyjax._find import progress
-from steadyjax._find.rounding import pieces, search
+from steadyjax._find.rounding import loops, parts, repeats, search
 from tests.package.find_nan.marks import text
 
 X = np.random.default_rng(0).normal(size=64).astype(np.float16)
@@ -82,40 +82,64 @@ def test_no_line_that_matters_is_passed_over_without_a_note(seed):
     assert np.delete(errors, list(groups.line_errors)).max() <= bound
 
 
-def training_step(w, x, key):
-    def loss(w):
-        h = jnp.tanh(x @ w.T) * jax.random.bernoulli(key, 0.9, x.shape)
-        h, _ = lax.scan(lambda h, row: (h + row / 8, None), h, w)
-        coarse = (h + 200) - 200  # guilty
-        return jnp.mean((coarse @ w) ** 2)
+def test_a_group_is_left_once_its_error_is_seen_to_be_spread_evenly():
+    errors = np.full(2048, 1e-4)
+    errors[1500] = 0.02
+    _, trials = searched(errors)
+    to_the_bad_line = 2 * np.log2(2048 / search.MOST_GROUPS)
+    assert trials == search.MOST_GROUPS + to_the_bad_line + 2
 
-    value, gradient = jax.value_and_grad(loss)(w)
-    return {"loss": value, "gradient": gradient, "w": w, "again": value, "one": 1.0}
+
+def test_two_equally_bad_lines_in_one_group_are_both_found():
+    errors = np.full(2048, 1e-6)
+    errors[[10, 50]] = 0.02
+    groups, _ = searched(errors)
+    assert {10, 50} <= set(groups.line_errors)
+
+
+def training_step(layers, x, key):
+    def loss(layers):
+        h = x
+        for number, w in enumerate(layers):
+            with jax.named_scope(f"layer{number}"):
+                keep = jax.random.bernoulli(
+                    jax.random.fold_in(key, number), 0.9, x.shape
+                )
+                h = h + jnp.tanh(h @ w.T) * keep / (1 + number)
+        h, _ = lax.scan(lambda h, row: (h + row / 8, None), h, layers[0])
+        coarse = (h + 200) - 200  # guilty
+        return jnp.mean(coarse**2)
+
+    value, gradient = jax.value_and_grad(loss)(layers)
+    return {"loss": value, "gradient": gradient, "x": x, "again": value, "one": 1.0}
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
-def test_pieces_give_the_report_of_the_whole(monkeypatch, ticks, dtype):
-    w, x = jnp.asarray(X.reshape(2, 4, 8)[:, :, :4], "f4" if dtype else "bfloat16")
-    arguments = w, x, jax.random.key(0)
-    whole = find_rounding(training_step, dtype)(*arguments)
-    assert ticks.pop("compiling piece") == 1
-    monkeypatch.setattr(pieces, "MOST_STEPS", 10)
-    in_pieces = find_rounding(training_step, dtype)(*arguments)
-    assert ticks["compiling piece"] > 3
-    assert in_pieces.causes[0].source.endswith("# guilty")
-    assert str(in_pieces) == str(whole)
+def test_loops_and_sections_give_the_report_of_the_plain_program(monkeypatch, dtype):
+    weights = np.random.default_rng(0).normal(size=(7, 4, 4))
+    x, *layers = jnp.asarray(weights, "f4" if dtype else "bfloat16")
+    arguments = layers, x, jax.random.key(0)
+    monkeypatch.setattr(loops, "run", Mock(wraps=loops.run))
+
+    monkeypatch.setattr(repeats, "FEWEST_SAVED", 10**6)
+    plain = find_rounding(training_step, dtype)(*arguments)
+    assert loops.run.call_count == 0
+
+    monkeypatch.setattr(repeats, "FEWEST_SAVED", 20)
+    monkeypatch.setattr(parts, "SECTION", 10)
+    folded = find_rounding(training_step, dtype)(*arguments)
+    assert loops.run.call_count >= 2  # Forward and backward.
+    assert folded.causes[0].source.endswith("# guilty")
+    assert str(folded) == str(plain)
 
 
-def test_a_piece_is_compiled_once_and_computes_nothing_unused(monkeypatch, caplog):
-    def halves(x):
-        jnp.cos(jnp.sin(x))
-        return lax.neg(lax.abs(lax.exp(lax.neg(x))))
-
-    monkeypatch.setattr(pieces, "MOST_STEPS", 2)
-    x = np.float32(X)
+@pytest.mark.parametrize("count", [3, 300])
+def test_it_compiles_once_whatever_the_number_of_lines(monkeypatch, caplog, count):
+    monkeypatch.setattr(parts, "SECTION", 2)
+    lines = ["x = x * 1.5", "x = x / 1.5"] * count
+    lines[count] = "x = (x + 2048) - 2048"
     with jax.log_compiles():
-        run = pieces.Piecewise(halves, [x], progress.Progress("test"))
-        results = [run(x), run(2 * x)]
+        report = find_rounding(model_of(lines))(X)
+    assert report.causes[0].line - 2 == count
     compiled = [line for line in caplog.messages if line.startswith("Compiling")]
-    assert sum("halves" in line for line in compiled) == 2
-    np.testing.assert_allclose(results, -np.exp([-x, -2 * x]), rtol=2**-21)
+    assert sum("wide_twin" in line for line in compiled) == 1

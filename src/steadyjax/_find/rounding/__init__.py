@@ -1,9 +1,10 @@
 """`find_rounding`.
 
 `plan` decides what to compare. `twin` rebuilds the program in a wide dtype, with a
-switch at each of the `spots` where it rounds. `trials` runs that, in `pieces` if it is
-long, and measures its `distance` from the wide result. `explain` has `search` choose
-the switches to try, and fills in the `report` from `wording`, `cures` and `notes`.
+switch at each of the `spots` where it rounds. `trials` runs that, once it is
+`compiled`, and measures its `distance` from the wide result. `explain` has `search`
+choose the switches to try, and fills in the `report` from `wording`, `cures` and
+`notes`.
 """
 
 import math

@@ -16,6 +16,7 @@ from steadyjax._find.source import Frame
 
 MOST_CAUSES = 10
 MOST_GROUPS = 32
+ALIKE = 1.3  # The largest ratio between two errors that count as about the same.
 # One way of rounding explains a line's error if it alone causes this much of it.
 MOST_OF_IT = 0.7
 
@@ -94,8 +95,16 @@ class _Groups:
         del self.unopened[group]
         halves = self._try_parts(group, 2)
         alone = [self.line_errors[half.start] for half in halves if len(half) == 1]
-        worse = self.worst_of(half for half in halves if half in self.unopened)
+        groups = [half for half in halves if half in self.unopened]
+        worse = None if self._is_spread_evenly(groups) else self.worst_of(groups)
         return max([*alone, self._follow(worse) if worse else 0.0])
+
+    def _is_spread_evenly(self, halves: list[range]) -> bool:
+        """Whether no line stands out in them, and none of theirs can be the worst."""
+        if len(halves) < 2:
+            return False
+        smaller, larger = sorted(self.unopened[half] for half in halves)
+        return larger < min(ALIKE * smaller, self._worst_line)
 
     def _try_parts(self, whole: range, count: int) -> list[range]:
         size = max(1, math.ceil(len(whole) / count))

@@ -11,10 +11,10 @@ from steadyjax._find.one_device import on_one_device
 from steadyjax._find.program import Program, programs_in
 from steadyjax._find.progress import Progress
 from steadyjax._find.rounding import twin
+from steadyjax._find.rounding.compiled import Compiled
 from steadyjax._find.rounding.constants import Constants
 from steadyjax._find.rounding.distance import Reference, Results
 from steadyjax._find.rounding.formats import EVERY_WAY, MEASURE, Formats
-from steadyjax._find.rounding.pieces import Piecewise
 from steadyjax._find.rounding.plan import Plan
 from steadyjax._find.rounding.spots import Spot
 from steadyjax._find.rounding.switchboard import Switchboard, Value
@@ -48,11 +48,11 @@ class Trials:
             ]
             return twin.run(program, values, board)
 
-        measuring = [jax.device_put(np.int32(MEASURE))] * self.switch_count
-        arguments = measuring, self.arguments, self.closed_over
+        measuring = np.full(self.switch_count, MEASURE, np.int32)
+        arrays = self.arguments, self.closed_over
         progress.begin("widening operation")
-        self.compiled = Piecewise(wide_twin, arguments, progress)
-        _, peaks = self.compiled(*arguments)
+        self.compiled = Compiled(wide_twin, measuring, arrays, progress)
+        _, peaks = self.compiled(measuring, *arrays)
         self.peaks = {spot: float(peaks[n]) for spot, n in self.numbers.items()}
         # Measuring takes other branches, whose sums may be in another order.
         self.reference = Reference(self.results([]))
@@ -76,19 +76,12 @@ class Trials:
         self.progress.tick()
         return self.reference.error(self._run(self._switches(spots, ways)))
 
-    def _switches(self, spots: Iterable[Spot], ways: int) -> list[jax.Array]:
-        """A scalar for each spot.
-
-        If they were one array, each kernel would index it in its own way. As it is, the
-        kernels of like operations are the same, and XLA compiles only one of them.
-        """
-        switches = [jax.device_put(np.int32(0))] * self.switch_count
-        on = jax.device_put(np.int32(ways))
-        for spot in spots:
-            switches[self.numbers[spot]] = on
+    def _switches(self, spots: Iterable[Spot], ways: int) -> np.ndarray:
+        switches = np.zeros(self.switch_count, np.int32)
+        switches[[self.numbers[spot] for spot in spots]] = ways
         return switches
 
-    def _run(self, switches: list[jax.Array]) -> Results:
+    def _run(self, switches: np.ndarray) -> Results:
         results, _ = self.compiled(switches, self.arguments, self.closed_over)
         return dict(zip(self.output_names, results, strict=True))
 

@@ -1,0 +1,79 @@
+"""Compiling the twin, once. `parts` keeps that quick for a long program."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from steadyjax._find import jaxprs
+from steadyjax._find.program import Atom
+from steadyjax._find.progress import Progress
+from steadyjax._find.rounding import parts
+from steadyjax._find.rounding.store import Row, Store
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Results:
+    """A loop's stack is returned whole, since each slice of it would need a kernel."""
+
+    arrays: list[Any]
+    # For each result, the number of its array, and its row if that is a stack.
+    places: tuple[tuple[int, int | None], ...] = field(metadata={"static": True})
+
+    def unpacked(self) -> list[np.ndarray]:
+        arrays = jax.device_get(self.arrays)
+        return [arrays[n] if row is None else arrays[n][row] for n, row in self.places]
+
+
+def _results(outputs: Sequence[Atom], store: Store) -> _Results:
+    held = [store.rows.get(atom) or (store.read(atom), None) for atom in outputs]
+    distinct = {id(array): array for array, _ in held}
+    numbers = {name: number for number, name in enumerate(distinct)}
+    places = tuple((numbers[id(array)], row) for array, row in held)
+    return _Results(list(distinct.values()), places)
+
+
+class Compiled:
+    """Like `jax.jit(function)`, for switches and arguments with the types of these.
+
+    The function gets its switches as a list of scalars. If it indexed one array, each
+    kernel would do so in its own way. As it is, the kernels of like operations are the
+    same, and XLA compiles only one of them. A loop does read them from the array.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        switches: np.ndarray,
+        arguments: Sequence[Any],
+        progress: Progress,
+    ) -> None:
+        trace = jax.make_jaxpr(function, return_shape=True)
+        jaxpr, shapes = trace(list(switches), *arguments)
+        program = jaxprs.read_steps(jaxpr)
+        self.structure = jax.tree.structure(shapes)
+        self.constants = list(program.constants.values())
+        inputs = [*program.inputs, *program.constants]
+
+        def run(true: Any, all_switches: Any, *arrays: Any) -> _Results:
+            rows = {inputs[n]: Row(all_switches, n) for n in range(len(switches))}
+            store = Store(dict(zip(inputs, arrays, strict=True)), rows)
+            parts.run(program, store, true)
+            return _results(program.outputs, store)
+
+        run.__name__ = function.__name__  # For JAX's logs and errors.
+        lowered = jax.jit(run).lower(*self._inputs(switches, arguments))
+        self.executable = progress.wait_for("compiling", lowered.compile)
+
+    def __call__(self, switches: np.ndarray, *arguments: Any) -> Any:
+        results = self.executable(*self._inputs(switches, arguments))
+        return jax.tree.unflatten(self.structure, results.unpacked())
+
+    def _inputs(self, switches: np.ndarray, arguments: Sequence[Any]) -> list[Any]:
+        settings = switches.tolist()
+        on_device = {each: jax.device_put(np.int32(each)) for each in set(settings)}
+        scalars = [on_device[each] for each in settings]
+        return [True, switches, *scalars, *jax.tree.leaves(arguments), *self.constants]

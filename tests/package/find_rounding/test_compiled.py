@@ -1,0 +1,222 @@
+"""A program gives the same results with its repeats as loops, exactly in integers."""
+
+import os
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from steadyjax._find import progress
+from steadyjax._find.rounding import parts, repeats, store
+from steadyjax._find.rounding.compiled import Compiled
+
+SEEDS = range(int(os.environ.get("FIND_SEEDS", "6")))
+LAYERS = 8
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch):
+    monkeypatch.setattr(repeats, "FEWEST_SAVED", 4)
+    monkeypatch.setattr(parts, "SECTION", 5)
+    monkeypatch.setattr(store, "MOST_BRANCHES", 2)
+
+
+def inputs(layers=LAYERS):
+    rng = np.random.default_rng(0)
+    x, *weights = rng.integers(1, 1000, (1 + layers, 3), np.int32)
+    return rng.integers(1, 9, layers, np.int32), (x, weights)
+
+
+def compiled(function, layers=LAYERS):
+    return Compiled(function, *inputs(layers), progress.Progress("test"))
+
+
+def assert_same_results(function):
+    """Give the program that XLA compiled."""
+    switches, arguments = inputs()
+    run = compiled(function)
+    for each in switches, switches[::-1]:
+        expected = function(list(each), *arguments)
+        jax.tree.map(np.testing.assert_array_equal, run(each, *arguments), expected)
+    return run.executable.as_text()
+
+
+def chain(switches, x, weights):
+    for switch, w in zip(switches, weights, strict=True):
+        x = (x * w + switch) ^ x
+    return x
+
+
+def numbered_layers(switches, x, weights):
+    for number in range(LAYERS):
+        x = lax.mul(x, np.int32(2 * number + 3)) ^ weights[0]
+    return x
+
+
+def sliced_weights(switches, x, weights):
+    stack = jnp.stack(weights)
+    for number in range(LAYERS):
+        x = x * 3 + stack[number]
+    return x
+
+
+def branches_that_differ_in_a_constant(switches, x, weights):
+    for number, switch in enumerate(switches):
+        x = lax.cond(switch > 4, lambda x, n=number % 3: x * 3 + n, lambda x: -x, x)
+    return x
+
+
+def branches_that_differ_in_order(switches, x, weights):
+    for number, w in enumerate(weights):
+        subtract = (lambda a, b: a - b) if number % 3 else (lambda a, b: b - a)
+        x = 3 * lax.cond(switches[0] > 0, subtract, lambda a, b: a, x, w)
+    return x
+
+
+def there_and_back(switches, x, weights):
+    saved = [x]
+    for w in weights:
+        saved.append(saved[-1] * w + 1)
+    gradients = []
+    for w, h in zip(weights[::-1], saved[-2::-1], strict=True):
+        gradients.append(x ^ h)
+        x = x * 5 - w
+    return x, gradients, saved[2], saved[5] + saved[3]
+
+
+def two_carries_that_start_as_one(switches, x, weights):
+    a = b = x
+    for w in weights:
+        a, b = a * w + b, a ^ b
+    return a, b
+
+
+def one_carry_that_starts_as_two(switches, x, weights):
+    other = weights[0]
+    for w in weights:
+        x = other = (x * w) ^ (other + 1)
+    return x
+
+
+def shares_what_the_first_layer_made(switches, x, weights):
+    first = None
+    for w in weights:
+        h = x * w
+        first = h if first is None else first
+        x = (h + 7) ^ first
+    return x
+
+
+def skips_a_layer(switches, x, weights):
+    states = [x, x + 1]
+    for w in weights:
+        states.append(states[-1] * w + states[-2])
+    return states[-1]
+
+
+def carries_a_key(switches, x, weights):
+    keys = [jax.random.key(0)]
+    for switch in switches:
+        keys.append(jax.random.fold_in(keys[-1], switch))
+    return [jax.random.key_data(key) for key in keys[1::3]]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        chain,
+        numbered_layers,
+        sliced_weights,
+        branches_that_differ_in_a_constant,
+        branches_that_differ_in_order,
+        there_and_back,
+        two_carries_that_start_as_one,
+        one_carry_that_starts_as_two,
+        shares_what_the_first_layer_made,
+        skips_a_layer,
+        carries_a_key,
+    ],
+)
+def test_layers_become_a_loop_with_the_same_results(function, monkeypatch):
+    found = []
+    monkeypatch.setattr(
+        parts, "folded", lambda x: found.extend(repeats.folded(x)) or found
+    )
+    assert_same_results(function)
+    assert any(isinstance(part, repeats.Repeat) for part in found)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_layers_with_random_wiring_and_a_few_odd_steps(seed):
+    def function(switches, x, weights):
+        rng = np.random.default_rng(seed)
+        operations = [lax.add, lax.sub, lax.mul, lax.bitwise_xor]
+
+        def step():
+            return rng.choice(operations), rng.geometric(0.4)
+
+        layer = [step() for _ in range(rng.integers(1, 6))]
+        values = [x]
+        for switch, w in zip(switches, weights, strict=True):
+            values.append(values[-1] * (2 * switch + 1) + w)
+            for usual in layer:
+                operation, back = step() if rng.random() < 0.05 else usual
+                values.append(
+                    operation(values[-1], values[-min(back + 1, len(values))])
+                )
+        return values[-1], [value for value in values if rng.random() < 0.2]
+
+    assert_same_results(function)
+
+
+def test_more_layers_do_not_lengthen_the_compiled_program():
+    def shared_weights(switches, x, weights):
+        return chain(switches, x, weights[:1] * len(weights))
+
+    few, many = (compiled(shared_weights, n).executable.as_text() for n in (10, 100))
+    assert few.count(" = ") == many.count(" = ")
+
+
+def test_a_loop_keeps_only_the_turns_that_are_read_later():
+    def one_tap(switches, x, weights):
+        states = [jnp.tile(x, 10_000)]
+        for switch in switches:
+            states.append(states[-1] * 3 + switch)
+        return states[20] + states[-1]
+
+    memory = compiled(one_tap, 100).executable.memory_analysis()
+    assert memory.temp_size_in_bytes < 10 * (3 * 10_000 * 4)
+
+
+def test_callbacks_in_a_loop_run_in_order():
+    seen = []
+
+    def function(switches, x, weights):
+        for switch in switches:
+            jax.debug.callback(lambda n: seen.append(int(n)), switch, ordered=True)
+            x = x * 3 + switch
+        return x
+
+    switches, arguments = inputs()
+    compiled(function)(switches, *arguments)
+    jax.effects_barrier()
+    assert seen == switches.tolist()
+
+
+def test_no_traced_value_outlives_its_branch():
+    with jax.checking_leaks():
+        assert " conditional(" in assert_same_results(there_and_back)
+
+
+def test_progress_shows_while_it_compiles(monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_UPDATES", 0.01)
+    shown = []
+    was_shown = threading.Event()
+    meter = progress.Progress("tool")
+    monkeypatch.setattr(meter, "_show", lambda x: (shown.append(x), was_shown.set()))
+    assert meter.wait_for("compiling", lambda: was_shown.wait(60))
+    assert shown[0].startswith("tool: compiling, after ")
