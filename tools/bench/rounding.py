@@ -3,9 +3,12 @@
 Each measurement has a new process, for the reasons in `finding`.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
+from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -39,10 +42,28 @@ def seconds_for(f: Callable[..., Any], *args: Any) -> float:
     return time.perf_counter() - start
 
 
-def gpt2_search(dtype: str) -> Search:
+def unrolled(model: SimpleNamespace) -> Callable[..., Any]:
+    """GPT-2 with a Python loop, as most Flax models have. It unstacks the weights."""
+    stacked = model.params["blocks"]
+    model.params["blocks"] = [
+        jax.tree.map(itemgetter(number), stacked) for number in range(model.LAYERS)
+    ]
+
+    def forward(params: Any, tokens: jax.Array) -> Any:
+        x = params["token_table"][tokens] + params["position_table"][: len(tokens)]
+        for block in params["blocks"]:
+            x = model.block(block, x)
+        x = model.layer_norm(params["final_norm"], x)
+        return model.output_layer(params["token_table"], x)
+
+    return forward
+
+
+def gpt2_search(dtype: str, layers: str) -> Search:
     model = gpt2.load()
+    forward = unrolled(model) if layers == "unrolled" else model.gpt2
     arguments = model.params, model.tokens[:TOKENS]
-    plain = jax.jit(model.gpt2)
+    plain = jax.jit(forward)
     float32_seconds = statistics.median(
         seconds_for(plain, *arguments) for _ in range(7)
     )
@@ -64,7 +85,7 @@ def gpt2_search(dtype: str) -> Search:
     jax.monitoring.register_event_duration_secs_listener(count)
     start = time.perf_counter()
     with mock.patch.object(Trials, "error", timed):
-        report = find_rounding(model.gpt2, dtype)(*arguments)
+        report = find_rounding(forward, dtype)(*arguments)
     assert report.causes[0].source.startswith(GUILTY[dtype]), report
     return Search(
         seconds=time.perf_counter() - start,
@@ -105,15 +126,15 @@ def seconds_to_compile(count: int) -> float:
 
 def print_gpt2_table() -> None:
     print(
-        "| Cast to | Whole search, s | Compilations | Trials | One trial, s "
+        "| Layers | Cast to | Whole search, s | Compilations | Trials | One trial, s "
         "| Ratio to a float32 run | Peak MiB |"
     )
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for dtype in GUILTY:
-        search = in_new_process(gpt2_search, dtype)
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    for layers, dtype in itertools.product(["scanned", "unrolled"], GUILTY):
+        search = in_new_process(gpt2_search, dtype, layers)
         ratio = search.trial_seconds / search.float32_seconds
         print(
-            f"| {dtype} | {search.seconds:.0f} | {search.compilations} "
+            f"| {layers} | {dtype} | {search.seconds:.0f} | {search.compilations} "
             f"| {search.trials} | {search.trial_seconds:.2f} | {ratio:.1f} "
             f"| {search.peak_mib:,.0f} |",
             flush=True,

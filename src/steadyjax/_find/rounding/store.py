@@ -1,7 +1,7 @@
 """The values of a program's variables, while it is traced with its repeats as loops."""
 
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -68,7 +68,9 @@ class Store:
         return id(atom), partial(self.read, atom)
 
 
-def choose(branches: dict[int, Callable[[], Any]], names: list[int], turn: Any) -> Any:
+def choose(
+    branches: Mapping[int, Callable[[], Any]], names: list[int], turn: Any
+) -> Any:
     """Run `branches[names[turn]]`, inside a loop."""
     if len(branches) == 1:
         return branches[names[0]]()
