@@ -1,12 +1,14 @@
-"""`find_rounding` on GPT-2, and on programs with few lines and with many.
+"""`find_rounding` on GPT-2, and on programs beside ones that are ten times as long.
 
 Each measurement has a new process, for the reasons in `finding`.
 """
 
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,11 +21,17 @@ import numpy as np
 from steadyjax import find_rounding
 from steadyjax._find.rounding.trials import Trials
 from tools import gpt2, pretrained
-from tools.bench.finding import in_new_process, peak_mib
+from tools.bench.finding import Size, in_new_process, loss, peak_mib, weights
 
 TOKENS = 64
 PAIRS = 3
-SHORT_PROGRAMS = 30, 100  # Lines. Each is timed beside one with ten times as many.
+# The same operations, each time in another order.
+LAYERS = [
+    "x = x + jnp.tanh(x @ w) / 8",
+    "x = x + jnp.tanh(x / 8) @ w",
+    "x = x - jnp.tanh(x) @ w / 8",
+    "x = x + jnp.tanh(x @ w / 8)",
+]
 GUILTY = {"float16": "variance = ", "bfloat16": "return x @ table.T"}
 
 
@@ -97,9 +105,9 @@ def gpt2_search(dtype: str, layers: str) -> Search:
     )
 
 
-def long_program(count: int) -> tuple[Callable[..., Any], tuple[jax.Array, ...]]:
-    """A layer on each line. The one in the middle rounds its result coarsely."""
-    lines = ["x = x + jnp.tanh(x @ w) / 8"] * count
+def long_program(layers: list[str], count: int) -> tuple[Any, tuple[jax.Array, ...]]:
+    """One of the layers on each line, at random. The middle line rounds coarsely."""
+    lines = random.Random(0).choices(layers, k=count)
     lines[count // 2] = "x = (x + 1000) - 1000"
     names: dict[str, Any] = {"jnp": jnp}
     exec("\n    ".join(["def model(w, x):", *lines, "return x"]), names)
@@ -110,8 +118,8 @@ def long_program(count: int) -> tuple[Callable[..., Any], tuple[jax.Array, ...]]
     return names["model"], (w, x)
 
 
-def seconds_with_lines(count: int) -> float:
-    model, arguments = long_program(count)
+def seconds_with_lines(layers: list[str], count: int) -> float:
+    model, arguments = long_program(layers, count)
     start = time.perf_counter()
     report = find_rounding(model)(*arguments)
     assert report.causes[0].line == 2 + count // 2, report
@@ -120,8 +128,20 @@ def seconds_with_lines(count: int) -> float:
 
 def seconds_to_compile(count: int) -> float:
     """What XLA takes for the program alone, with nothing of ours in it."""
-    model, arguments = long_program(count)
+    model, arguments = long_program(LAYERS, count)
     return seconds_for(jax.jit(model).lower(*arguments).compile)
+
+
+def seconds_with_depth(layers: int) -> float:
+    """The gradient of an unrolled transformer, whose norm overflows in float16."""
+    size = Size(layers, width=128, heads=4, vocabulary=1000, tokens=TOKENS)
+    params = weights(size, broken=False)
+    params["table"] = params["table"].at[:, 0].set(300)
+    gradient = jax.jit(jax.grad(partial(loss, heads=size.heads)))
+    start = time.perf_counter()
+    report = find_rounding(gradient, "float16")(params, jnp.arange(TOKENS))
+    assert "(x * x).mean" in report.causes[0].source, report
+    return time.perf_counter() - start
 
 
 def print_gpt2_table() -> None:
@@ -141,19 +161,17 @@ def print_gpt2_table() -> None:
         )
 
 
-def print_scaling(work: str, measure: Callable[[int], float], lines: int) -> None:
-    """Compile times vary from run to run, so one pair of runs says little."""
-    short_times, ratios = [], []
+def print_scaling(work: str, measure: Callable[[int], float], length: int) -> None:
+    """Times vary from run to run, so one pair of runs says little."""
+    short_times, long_times, ratios = [], [], []
     for _ in range(PAIRS):
-        few = in_new_process(measure, lines)
-        many = in_new_process(measure, 10 * lines)
-        short_times.append(few)
-        ratios.append(many / few)
+        short_times.append(in_new_process(measure, length))
+        long_times.append(in_new_process(measure, 10 * length))
+        ratios.append(long_times[-1] / short_times[-1])
+    short, long, ratio = map(statistics.median, (short_times, long_times, ratios))
     print(
-        f"\n{work} {lines} lines takes {statistics.median(short_times):.1f} s, "
-        f"and {10 * lines} take {statistics.median(ratios):.1f} times as long. "
-        f"Over {PAIRS} pairs of runs, that ranges from {min(ratios):.1f} to "
-        f"{max(ratios):.1f}.",
+        f"| {length} {work} | {short:.1f} | {long:.1f} | {ratio:.1f} "
+        f"| {min(ratios):.1f} to {max(ratios):.1f} |",
         flush=True,
     )
 
@@ -163,6 +181,10 @@ def print_table() -> None:
         print(f"GPT-2 was not timed, since {reason}.")
     else:
         print_gpt2_table()
-    for lines in SHORT_PROGRAMS:
-        print_scaling("Searching", seconds_with_lines, lines)
-    print_scaling("A plain compilation of", seconds_to_compile, max(SHORT_PROGRAMS))
+    print("\n| Program | Time, s | At ten times the length, s | Ratio | Its range |")
+    print("|---|--:|--:|--:|--:|")
+    print_scaling("layers of a transformer", seconds_with_depth, 4)
+    patterns = {"like lines": LAYERS[:1], "lines in no pattern": LAYERS}
+    for (work, layers), count in itertools.product(patterns.items(), [30, 100]):
+        print_scaling(work, partial(seconds_with_lines, layers), count)
+    print_scaling("lines in no pattern, a plain `jit` alone", seconds_to_compile, 100)
