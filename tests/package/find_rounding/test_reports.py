@@ -213,3 +213,15 @@ def test_a_long_search_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     first_cause(rms_norm, SPIKE)
     assert "find_rounding" in capsys.readouterr().err
+
+
+def test_a_fault_in_a_custom_backward_rule_is_said_to_be_there():
+    @jax.custom_vjp
+    def gate(x):
+        return jnp.tanh(x)
+
+    gate.defvjp(lambda x: (jnp.tanh(x),) * 2, lambda y, g: (g * (300 - y * y - 299),))
+    x = jnp.linspace(-2, 2, 64, dtype="float16")
+    report = find_rounding(jax.grad(lambda x: gate(x).sum()))(x)
+    assert "gate(x)" in report.causes[0].source
+    assert "in the backward rule of the custom_vjp" in text(report)

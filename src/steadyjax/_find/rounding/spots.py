@@ -34,18 +34,21 @@ class Spot(NamedTuple):
     operand: str | float | None = None
     is_running: bool = False  # It rounds at each step inside the operation.
     drops_bits: bool = False  # It may use fewer bits than `dtype` has.
+    in_backward_rule: bool = False  # Of a `custom_vjp`, whose own lines JAX forgets.
 
 
 def spot_at(place: Place | None, operation: str, dtype: DType) -> Spot:
     if place is None:
         return Spot((), "", None, False, operation, dtype)
+    backward = place.is_backward()
     return Spot(
         frames=tuple(place.user_frames()),
         scopes=place.scopes(),
         library_function=place.library_function(),
-        backward=place.is_backward(),
+        backward=backward,
         operation=operation,
         dtype=dtype,
+        in_backward_rule=backward and place.is_in_backward_rule(),
     )
 
 

@@ -100,7 +100,9 @@ def _number(number: float) -> str:
 
 
 def _where(line: Line, spot: Spot) -> Iterator[str]:
-    if spot.backward:
+    if spot.in_backward_rule:
+        yield "in the backward rule of the custom_vjp function that this line calls"
+    elif spot.backward:
         yield "in the backward pass"
     function = (spot.library_function or "").lstrip("_")
     if function and function not in OBVIOUS and function != spot.operation:
