@@ -35,13 +35,11 @@ def compiled(function, layers=LAYERS):
 
 
 def assert_same_results(function):
-    """Give the program that XLA compiled."""
     switches, arguments = inputs()
     run = compiled(function)
     for each in switches, switches[::-1]:
         expected = function(list(each), *arguments)
         jax.tree.map(np.testing.assert_array_equal, run(each, *arguments), expected)
-    return run.executable.as_text()
 
 
 def chain(switches, x, weights):
@@ -191,6 +189,12 @@ def test_a_loop_keeps_only_the_turns_that_are_read_later():
     assert memory.temp_size_in_bytes < 10 * (3 * 10_000 * 4)
 
 
+def test_a_long_loop_over_tiny_arrays_is_not_made_into_one_kernel():
+    program = compiled(numbered_layers).executable.as_text()
+    assert " while(" in program
+    assert "xla_cpu_small_call" not in program
+
+
 def test_callbacks_in_a_loop_run_in_order():
     seen = []
 
@@ -206,9 +210,10 @@ def test_callbacks_in_a_loop_run_in_order():
     assert seen == switches.tolist()
 
 
-def test_no_traced_value_outlives_its_branch():
+def test_no_traced_value_outlives_its_section(monkeypatch):
+    monkeypatch.setattr(repeats, "FEWEST_SAVED", 1000)
     with jax.checking_leaks():
-        assert " conditional(" in assert_same_results(there_and_back)
+        assert_same_results(there_and_back)
 
 
 def test_progress_shows_while_it_compiles(monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,10 @@ from steadyjax._find.program import Atom
 from steadyjax._find.progress import Progress
 from steadyjax._find.rounding import parts
 from steadyjax._find.rounding.store import Row, Store
+
+# On a CPU, XLA makes one kernel of a whole loop over tiny arrays. If its body is long,
+# LLVM takes a minute over that. An XLA without this pass ignores the name.
+LONG_PROGRAM: dict[str, Any] = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +71,9 @@ class Compiled:
 
         run.__name__ = function.__name__  # For JAX's logs and errors.
         lowered = jax.jit(run).lower(*self._inputs(switches, arguments))
-        self.executable = progress.wait_for("compiling", lowered.compile)
+        options = LONG_PROGRAM if len(program.steps) > parts.SECTION else None
+        job = partial(lowered.compile, options)
+        self.executable = progress.wait_for("compiling", job)
 
     def __call__(self, switches: np.ndarray, *arguments: Any) -> Any:
         results = self.executable(*self._inputs(switches, arguments))

@@ -25,11 +25,12 @@ class _Kept(NamedTuple):
 
 
 def run(repeat: Repeat, store: Store, needed_later: set[Variable]) -> None:
-    first_turn = repeat.turns[0]
+    """Add to the store those of its results that are needed later."""
     kept = _kept(repeat, needed_later)
+    # What one turn hands to the next, and what the first turn has in its place.
     carried: dict[Hashable, tuple[Wire, Atom]] = {
         (wire, identity(atom)): (wire, atom)
-        for step, wires in zip(first_turn, repeat.wiring, strict=True)
+        for step, wires in zip(repeat.turns[0], repeat.wiring, strict=True)
         for atom, wire in zip(step.inputs, wires, strict=True)
         if wire and wire.turns_back
     }
@@ -37,9 +38,8 @@ def run(repeat: Repeat, store: Store, needed_later: set[Variable]) -> None:
     def turn(state: Any, numbers: Any) -> tuple[Any, None]:
         carry, stacks = state
         number, rows = numbers
-        results = _one_turn(
-            repeat, store, number, dict(zip(carried, carry, strict=True))
-        )
+        handed_on = dict(zip(carried, carry, strict=True))
+        results = _one_turn(repeat, store, number, handed_on)
         carry = [results[wire.step][wire.output] for wire, _ in carried.values()]
         stacks = [
             lax.dynamic_update_index_in_dim(stack, results[k.step][k.output], row, 0)
@@ -57,7 +57,7 @@ def run(repeat: Repeat, store: Store, needed_later: set[Variable]) -> None:
 
 
 def _one_turn(
-    repeat: Repeat, store: Store, number: Any, carry: dict[Hashable, Any]
+    repeat: Repeat, store: Store, number: Any, handed_on: dict[Hashable, Any]
 ) -> list[list[Any]]:
     """The results of each of its steps."""
     results: list[list[Any]] = []
@@ -69,7 +69,7 @@ def _one_turn(
                 picked[atoms] = store.pick(atoms, number)
             return picked[atoms]
         if wire.turns_back:
-            return carry[wire, identity(atoms[0])]
+            return handed_on[wire, identity(atoms[0])]
         return results[wire.step][wire.output]
 
     for wires, *steps in zip(repeat.wiring, *repeat.turns, strict=True):
