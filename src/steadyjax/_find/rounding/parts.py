@@ -1,19 +1,16 @@
 """Tracing a long program in a form that XLA compiles quickly.
 
-Its `repeats` become `loops`, and any other long run of steps is cut into sections.
+Its `repeats` become `loops`, and any other long run of steps is cut into `sections`.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import jax.numpy as jnp
-from jax import lax
-
-from steadyjax._find import jaxprs
-from steadyjax._find.program import Atom, Step, Steps, Variable
-from steadyjax._find.rounding import loops
+from steadyjax._find.program import Atom, Step, Steps
+from steadyjax._find.rounding import loops, sections
 from steadyjax._find.rounding.repeats import Part, Repeat, folded
+from steadyjax._find.rounding.sections import Section
 from steadyjax._find.rounding.store import Store
 
 SECTION = 800  # Steps. Up to here, XLA takes about as long for each.
@@ -25,6 +22,7 @@ def run(program: Steps, store: Store, true: Any) -> None:
     last_reader: dict[Atom, int] = {}
     for number, part in enumerate(parts):
         last_reader.update((x, number) for step in _steps(part) for x in step.inputs)
+    only_returned = set(program.outputs) - last_reader.keys()
     last_reader.update((atom, len(parts)) for atom in program.outputs)
 
     for number, part in enumerate(parts):
@@ -32,8 +30,8 @@ def run(program: Steps, store: Store, true: Any) -> None:
         needed_later = [x for x in made if last_reader.get(x, number) > number]
         if isinstance(part, Repeat):
             loops.run(part, store, set(needed_later))
-        elif len(part) == SECTION:
-            _run_section(part, store, needed_later, true)
+        elif isinstance(part, Section):
+            sections.run(part, store, needed_later, only_returned, true)
         else:
             store.run(part)
 
@@ -49,29 +47,16 @@ def _without_dead_ends(program: Steps) -> list[Step]:
     return kept[::-1]
 
 
-def _cut(parts: list[Part]) -> Iterable[Part]:
+def _cut(parts: list[Part]) -> Iterable[Part | Section]:
     for part in parts:
-        if isinstance(part, Repeat):
+        if isinstance(part, Repeat) or len(part) <= SECTION:
             yield part
         else:
-            yield from (part[i : i + SECTION] for i in range(0, len(part), SECTION))
+            for start in range(0, len(part), SECTION):
+                yield Section(part[start : start + SECTION])
 
 
-def _run_section(
-    steps: Sequence[Step], store: Store, outputs: list[Variable], true: Any
-) -> None:
-    """To order n kernels takes XLA n² steps, but it does each branch by itself."""
-
-    def section() -> list[Any]:
-        inner = store.inner()
-        inner.run(steps)
-        return list(map(inner.read, outputs))
-
-    def never() -> list[Any]:
-        return [jnp.zeros(x.shape, x.dtype) for x in map(jaxprs.type_of, outputs)]
-
-    store.arrays.update(zip(outputs, lax.cond(true, section, never), strict=True))
-
-
-def _steps(part: Part) -> Iterable[Step]:
-    return itertools.chain(*part.turns) if isinstance(part, Repeat) else part
+def _steps(part: Part | Section) -> Iterable[Step]:
+    if isinstance(part, Repeat):
+        return itertools.chain(*part.turns)
+    return part.steps if isinstance(part, Section) else part

@@ -16,7 +16,7 @@ MOST_BRANCHES = 32  # JAX hands each branch of a switch the operands of all the 
 
 
 class Row(NamedTuple):
-    """A value that is held in a stack, along with those of other turns."""
+    """A value that is held in a stack, along with others of its type."""
 
     stack: Any
     number: int
