@@ -136,7 +136,8 @@ def seconds_with_depth(layers: int) -> float:
     """The gradient of an unrolled transformer, whose norm overflows in float16."""
     size = Size(layers, width=128, heads=4, vocabulary=1000, tokens=TOKENS)
     params = weights(size, broken=False)
-    params["table"] = params["table"].at[:, 0].set(300)
+    first = params["layers"][0]  # It puts hundreds in one feature of the stream.
+    first["down"] = first["down"].at[:, 0].multiply(5000)
     gradient = jax.jit(jax.grad(partial(loss, heads=size.heads)))
     start = time.perf_counter()
     report = find_rounding(gradient, "float16")(params, jnp.arange(TOKENS))
