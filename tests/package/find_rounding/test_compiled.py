@@ -230,8 +230,8 @@ def test_a_section_returns_its_scalars_in_one_stack_for_each_dtype(monkeypatch):
     assert_same_results(function)
     arrays = jax.tree.leaves(compiled(function).executable.out_info)
     # The one that a later step reads is returned alone.
-    stacks = [x for x in arrays if x.dtype == jnp.uint8]
     assert [x.shape for x in arrays if x.dtype == jnp.int32].count(()) == 1
+    stacks = [x for x in arrays if x.dtype == jnp.uint8]
     assert (len(stacks), sum(x.size for x in stacks)) == (2, LAYERS)
 
 
