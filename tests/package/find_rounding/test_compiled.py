@@ -1,7 +1,9 @@
-"""A program gives the same results with its repeats as loops, exactly in integers."""
+"""A program gives the same results with its layers in loops, exactly in integers."""
 
 import os
+import re
 import threading
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,9 @@ import pytest
 from jax import lax
 
 from steadyjax._find import progress
-from steadyjax._find.rounding import parts, repeats, store
+from steadyjax._find.rounding import blocks, body, loops, parts, store
 from steadyjax._find.rounding.compiled import Compiled
+from tests.package.devices import cpu_only
 
 SEEDS = range(int(os.environ.get("FIND_SEEDS", "6")))
 LAYERS = 8
@@ -19,8 +22,10 @@ LAYERS = 8
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(repeats, "FEWEST_SAVED", 4)
-    monkeypatch.setattr(parts, "SECTION", 5)
+    monkeypatch.setattr(parts, "FEWEST_SAVED", 1)
+    monkeypatch.setattr(blocks, "LONGEST", 5)
+    monkeypatch.setattr(blocks, "TURN_COST", 0.5)
+    monkeypatch.setattr(blocks, "BLOCK_COST", 0)
     monkeypatch.setattr(store, "MOST_BRANCHES", 2)
 
 
@@ -138,13 +143,12 @@ def carries_a_key(switches, x, weights):
         carries_a_key,
     ],
 )
-def test_layers_become_a_loop_with_the_same_results(function, monkeypatch):
-    found = []
-    monkeypatch.setattr(
-        parts, "folded", lambda x: found.extend(repeats.folded(x)) or found
-    )
+@pytest.mark.parametrize("large", [1, 1000], ids=["in place", "copied"])
+def test_layers_become_a_loop_with_the_same_results(function, large, monkeypatch):
+    monkeypatch.setattr(body, "LARGE", large)
+    monkeypatch.setattr(loops, "run", Mock(wraps=loops.run))
     assert_same_results(function)
-    assert any(isinstance(part, repeats.Repeat) for part in found)
+    assert loops.run.called
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -170,12 +174,66 @@ def test_layers_with_random_wiring_and_a_few_odd_steps(seed):
     assert_same_results(function)
 
 
-def test_more_layers_do_not_lengthen_the_compiled_program():
-    def shared_weights(switches, x, weights):
-        return chain(switches, x, weights[:1] * len(weights))
+def mixed_layers(seed, count, size=3):
+    """Three kinds of layer in no order, and then a backward pass of a sort."""
+    kinds = [
+        lambda x, w: (x * w + 1) ^ x,
+        lambda x, w: jnp.outer(x, w[:2]).sum(1) - x,
+        lambda x, w: (x.astype(jnp.uint8) * 3).astype(x.dtype) + x * w,
+    ]
 
-    few, many = (compiled(shared_weights, n).executable.as_text() for n in (10, 100))
-    assert few.count(" = ") == many.count(" = ")
+    def function(switches, x, weights):
+        rng = np.random.default_rng(seed)
+        w = jnp.resize(weights[0], size)
+        states = [jnp.resize(x, size) + switches[0]]
+        order = rng.integers(len(kinds), size=count)
+        for kind in order:
+            states.append(kinds[kind](states[-1], w))
+        x = states[-1]
+        for kind, state in zip(order[::-1], states[-2::-1], strict=True):
+            x = kinds[kind](x, state)
+        return x, [state for state in states if rng.random() < 0.1]
+
+    return function
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_layers_of_several_kinds_in_any_order(seed, monkeypatch):
+    monkeypatch.setattr(blocks, "LONGEST", [2, 5, 800][seed % 3])
+    monkeypatch.setattr(loops, "run", Mock(wraps=loops.run))
+    assert_same_results(mixed_layers(seed, 30))
+    assert loops.run.called
+
+
+def test_ten_times_the_layers_hardly_lengthen_the_compiled_program():
+    few, many = (compiled(mixed_layers(0, n)).executable.as_text() for n in (50, 500))
+    assert many.count(" = ") < 2 * few.count(" = ")
+
+
+def copies_in_loops(function, layers=LAYERS):
+    """The shapes of what the compiled program copies outside its main computation."""
+    inner, _ = compiled(function, layers).executable.as_text().split("\nENTRY ")
+    shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", inner)
+    return {tuple(map(int, shape.split(","))) for shape in shapes}
+
+
+@cpu_only("reads what the CPU's compiler made")
+def test_a_loop_does_not_copy_its_banks():
+    shapes = copies_in_loops(mixed_layers(0, 30, size=1000))
+    assert not [shape for shape in shapes if shape[1:] == (1000,)]
+
+
+@cpu_only("reads what the CPU's compiler made")
+def test_a_loop_copies_small_weights_but_not_large_ones(monkeypatch):
+    def function(switches, x, weights):
+        x = x[0]
+        for w in weights:
+            x = (x * w).sum() + 1
+        return x
+
+    assert (3,) in copies_in_loops(function)
+    monkeypatch.setattr(body, "LARGE", 3)
+    assert (3,) not in copies_in_loops(function)
 
 
 def test_a_loop_keeps_only_the_turns_that_are_read_later():
@@ -211,14 +269,14 @@ def test_callbacks_in_a_loop_run_in_order():
 
 
 def test_no_traced_value_outlives_its_section(monkeypatch):
-    monkeypatch.setattr(repeats, "FEWEST_SAVED", 1000)
+    monkeypatch.setattr(parts, "FEWEST_SAVED", 1000)
     with jax.checking_leaks():
         assert_same_results(there_and_back)
 
 
 def test_a_section_returns_its_scalars_in_one_stack_for_each_dtype(monkeypatch):
-    monkeypatch.setattr(repeats, "FEWEST_SAVED", 1000)
-    monkeypatch.setattr(parts, "SECTION", 40)
+    monkeypatch.setattr(parts, "FEWEST_SAVED", 1000)
+    monkeypatch.setattr(blocks, "LONGEST", 40)
 
     def function(switches, x, weights):
         sizes = []

@@ -12,7 +12,7 @@ from jax import lax
 
 from steadyjax import find_rounding
 from steadyjax._find import progress
-from steadyjax._find.rounding import loops, parts, repeats, search
+from steadyjax._find.rounding import blocks, loops, parts, search, sections
 from tests.package.find_nan.marks import text
 
 X = np.random.default_rng(0).normal(size=64).astype(np.float16)
@@ -120,22 +120,26 @@ def test_loops_and_sections_give_the_report_of_the_plain_program(monkeypatch, dt
     x, *layers = jnp.asarray(weights, "f4" if dtype else "bfloat16")
     arguments = layers, x, jax.random.key(0)
     monkeypatch.setattr(loops, "run", Mock(wraps=loops.run))
+    monkeypatch.setattr(sections, "run", Mock(wraps=sections.run))
 
-    monkeypatch.setattr(repeats, "FEWEST_SAVED", 10**6)
+    monkeypatch.setattr(parts, "FEWEST_SAVED", 10**6)
     plain = find_rounding(training_step, dtype)(*arguments)
-    assert loops.run.call_count == 0
+    assert plain.causes[0].source.endswith("# guilty")
+    assert not loops.run.called
+    assert not sections.run.called
 
-    monkeypatch.setattr(repeats, "FEWEST_SAVED", 20)
-    monkeypatch.setattr(parts, "SECTION", 10)
-    folded = find_rounding(training_step, dtype)(*arguments)
-    assert loops.run.call_count >= 2  # Forward and backward.
-    assert folded.causes[0].source.endswith("# guilty")
-    assert str(folded) == str(plain)
+    monkeypatch.setattr(blocks, "LONGEST", 30)
+    assert str(find_rounding(training_step, dtype)(*arguments)) == str(plain)
+    assert sections.run.called
+
+    monkeypatch.setattr(parts, "FEWEST_SAVED", 20)
+    assert str(find_rounding(training_step, dtype)(*arguments)) == str(plain)
+    assert loops.run.called
 
 
 @pytest.mark.parametrize("count", [3, 300])
 def test_it_compiles_once_whatever_the_number_of_lines(monkeypatch, caplog, count):
-    monkeypatch.setattr(parts, "SECTION", 2)
+    monkeypatch.setattr(blocks, "LONGEST", 2)
     lines = ["x = x * 1.5", "x = x / 1.5"] * count
     lines[count] = "x = (x + 2048) - 2048"
     with jax.log_compiles():

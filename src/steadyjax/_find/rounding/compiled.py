@@ -11,7 +11,7 @@ import numpy as np
 from steadyjax._find import jaxprs
 from steadyjax._find.program import Atom
 from steadyjax._find.progress import Progress
-from steadyjax._find.rounding import parts
+from steadyjax._find.rounding import blocks, parts
 from steadyjax._find.rounding.store import Row, Store
 
 # On a CPU, XLA makes one kernel of a whole loop over tiny arrays. If its body is long,
@@ -71,7 +71,7 @@ class Compiled:
 
         run.__name__ = function.__name__  # For JAX's logs and errors.
         lowered = jax.jit(run).lower(*self._inputs(switches, arguments))
-        options = LONG_PROGRAM if len(program.steps) > parts.SECTION else None
+        options = LONG_PROGRAM if len(program.steps) > blocks.LONGEST else None
         job = partial(lowered.compile, options)
         self.executable = progress.wait_for("compiling", job)
 

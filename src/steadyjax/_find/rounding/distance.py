@@ -12,6 +12,7 @@ from steadyjax._find.function import is_float
 
 Results = Mapping[str, Any]
 LONG_ROW = 1000
+PIECE = 2**16  # Entries that fit in a processor's cache.
 UNLIKE = 0.1  # Two results that are further apart than this have no digit in common.
 
 
@@ -100,7 +101,7 @@ class Reference:
             or not np.isfinite(array).all()
         ):
             return None
-        spread = _norm(_centred(array))
+        spread = _norm(array - array.mean(axis=-1, keepdims=True))
         # With even less spread than this, the rows are meant to be constant.
         return spread if 3 * spread < self.norms[name] < 300 * spread else None
 
@@ -130,19 +131,21 @@ class Reference:
             return math.inf
         error = distance / self.norms[name]
         if name in self.spreads:
-            return max(error, _norm(_centred(difference)) / self.spreads[name])
+            difference -= difference.mean(axis=-1, keepdims=True)
+            return max(error, _norm(difference) / self.spreads[name])
         return error
 
 
-def _centred(array: np.ndarray) -> np.ndarray:
-    centred: np.ndarray = array - array.mean(axis=-1, keepdims=True)
-    return centred
-
-
 def _norm(array: np.ndarray) -> float:
-    sizes = np.abs(np.ravel(array))
+    flat = np.ravel(array)
+    pieces = (flat[start : start + PIECE] for start in range(0, flat.size, PIECE))
+    return math.hypot(*map(_norm_of_piece, pieces))
+
+
+def _norm_of_piece(piece: np.ndarray) -> float:
+    sizes = np.abs(piece)
     largest = float(sizes.max(initial=0))
     if largest == 0 or not math.isfinite(largest):
         return largest
     sizes /= largest  # So that no square overflows.
-    return largest * math.sqrt(np.square(sizes, out=sizes).sum())
+    return largest * math.sqrt(np.einsum("i,i", sizes, sizes))

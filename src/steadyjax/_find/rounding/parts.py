@@ -1,24 +1,27 @@
 """Tracing a long program in a form that XLA compiles quickly.
 
-Its `repeats` become `loops`, and any other long run of steps is cut into `sections`.
+The `blocks` that recur are run by `loops`. Any other long run is cut into `sections`.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from steadyjax._find.program import Atom, Step, Steps
-from steadyjax._find.rounding import loops, sections
-from steadyjax._find.rounding.repeats import Part, Repeat, folded
+from steadyjax._find.rounding import blocks, loops, sections
+from steadyjax._find.rounding.blocks import Turn
+from steadyjax._find.rounding.loops import Loop
 from steadyjax._find.rounding.sections import Section
 from steadyjax._find.rounding.store import Store
 
-SECTION = 800  # Steps. Up to here, XLA takes about as long for each.
+FEWEST_SAVED = 100  # Steps that need no compiling. Any fewer are not worth a loop.
+
+Part = Loop | Section | Sequence[Step]
 
 
 def run(program: Steps, store: Store, true: Any) -> None:
     """Add its results to the store. `true` is a True that XLA can't see through."""
-    parts = list(_cut(folded(_without_dead_ends(program))))
+    parts = list(_parts(_without_dead_ends(program)))
     last_reader: dict[Atom, int] = {}
     for number, part in enumerate(parts):
         last_reader.update((x, number) for step in _steps(part) for x in step.inputs)
@@ -28,8 +31,8 @@ def run(program: Steps, store: Store, true: Any) -> None:
     for number, part in enumerate(parts):
         made = (variable for step in _steps(part) for variable in step.outputs)
         needed_later = [x for x in made if last_reader.get(x, number) > number]
-        if isinstance(part, Repeat):
-            loops.run(part, store, set(needed_later))
+        if isinstance(part, Loop):
+            loops.run(part, store, set(needed_later), true)
         elif isinstance(part, Section):
             sections.run(part, store, needed_later, only_returned, true)
         else:
@@ -47,16 +50,39 @@ def _without_dead_ends(program: Steps) -> list[Step]:
     return kept[::-1]
 
 
-def _cut(parts: list[Part]) -> Iterable[Part | Section]:
-    for part in parts:
-        if isinstance(part, Repeat) or len(part) <= SECTION:
-            yield part
+def _parts(steps: Sequence[Step]) -> Iterator[Part]:
+    candidates = _possible_loops(blocks.turns_of(steps))
+    for is_worth_it, group in itertools.groupby(candidates, _is_worth_it):
+        if is_worth_it:
+            yield from group
         else:
-            for start in range(0, len(part), SECTION):
-                yield Section(part[start : start + SECTION])
+            yield from _cut([step for loop in group for step in _steps(loop)])
 
 
-def _steps(part: Part | Section) -> Iterable[Step]:
-    if isinstance(part, Repeat):
-        return itertools.chain(*part.turns)
+def _possible_loops(turns: Sequence[Turn]) -> Iterator[Loop]:
+    """Cut wherever no block has turns on both sides."""
+    last_turn = {turn.block: number for number, turn in enumerate(turns)}
+    start = end = 0
+    for number, turn in enumerate(turns):
+        end = max(end, last_turn[turn.block])
+        if number == end:
+            yield Loop(turns[start : end + 1])
+            start = end + 1
+
+
+def _is_worth_it(loop: Loop) -> bool:
+    return blocks.saved_by_a_loop(loop.turns) >= FEWEST_SAVED
+
+
+def _cut(steps: Sequence[Step]) -> Iterator[Part]:
+    if len(steps) <= blocks.LONGEST:
+        yield steps
+    else:
+        for start in range(0, len(steps), blocks.LONGEST):
+            yield Section(steps[start : start + blocks.LONGEST])
+
+
+def _steps(part: Part) -> Iterable[Step]:
+    if isinstance(part, Loop):
+        return (step for turn in part.turns for step in turn.steps)
     return part.steps if isinstance(part, Section) else part

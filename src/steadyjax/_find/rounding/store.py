@@ -1,7 +1,7 @@
-"""The values of a program's variables, while it is traced with its repeats as loops."""
+"""The values of a program's variables, while it is traced in parts."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,9 @@ from steadyjax._find.program import Atom, Literal, Step, Variable, identity
 
 MOST_BRANCHES = 32  # JAX hands each branch of a switch the operands of all the others.
 
+# A name and a function. Those with the same name do the same, and only one is traced.
+Branch = tuple[Hashable, Callable[[], Any]]
+
 
 class Row(NamedTuple):
     """A value that is held in a stack, along with others of its type."""
@@ -25,7 +28,7 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Store:
     arrays: MutableMapping[Variable, Any]
-    rows: dict[Variable, Row]
+    rows: MutableMapping[Variable, Row]
 
     def inner(self) -> "Store":
         """For a branch, whose own values must not outlive it."""
@@ -46,7 +49,7 @@ class Store:
     def pick(self, atoms: Sequence[Atom], turn: Any) -> Any:
         """The value of `atoms[turn]`, inside a loop.
 
-        A layer's weights are copied when its turn comes. To stack them beforehand would
+        It is copied when its turn comes. To stack the layers' weights beforehand would
         take as much memory again as the model does.
         """
         if len(set(map(identity, atoms))) == 1:
@@ -56,27 +59,25 @@ class Store:
             return _row(np.stack(literals), turn)
 
         rows = [self.rows[atom].number if atom in self.rows else 0 for atom in atoms]
-        row = _entry(rows, turn)
-        sources = [self._source(atom, row) for atom in atoms]
-        return choose(dict(sources), [name for name, _ in sources], turn)
+        row = entry(rows, turn)
+        return choose([self._source(atom, row) for atom in atoms], turn)
 
-    def _source(self, atom: Atom, row: Any) -> tuple[int, Callable[[], Any]]:
-        """A name for the array or stack that holds it, and the way to read that."""
+    def _source(self, atom: Atom, row: Any) -> Branch:
+        """The way to read it, named after the array or stack that holds it."""
         if atom in self.rows:
             stack = self.rows[atom].stack
             return id(stack), partial(_row, stack, row)
         return id(atom), partial(self.read, atom)
 
 
-def choose(
-    branches: Mapping[int, Callable[[], Any]], names: list[int], turn: Any
-) -> Any:
-    """Run `branches[names[turn]]`, inside a loop."""
-    if len(branches) == 1:
-        return branches[names[0]]()
-    numbers = {name: number for number, name in enumerate(branches)}
-    choice = _entry([numbers[name] for name in names], turn)
-    return _switch(choice, list(branches.values()))
+def choose(branches: Sequence[Branch], turn: Any) -> Any:
+    """Run `branches[turn]`, inside a loop."""
+    distinct = dict(branches)
+    if len(distinct) == 1:
+        return distinct.popitem()[1]()
+    numbers = {name: number for number, name in enumerate(distinct)}
+    choice = entry([numbers[name] for name, _ in branches], turn)
+    return _switch(choice, list(distinct.values()))
 
 
 def _switch(choice: Any, branches: Sequence[Callable[[], Any]]) -> Any:
@@ -90,7 +91,8 @@ def _switch(choice: Any, branches: Sequence[Callable[[], Any]]) -> Any:
     return _switch(group, groups)
 
 
-def _entry(numbers: list[int], turn: Any) -> Any:
+def entry(numbers: list[int], turn: Any) -> Any:
+    """`numbers[turn]`, inside a loop."""
     return _row(np.array(numbers, np.uint32), turn)
 
 

@@ -51,7 +51,8 @@ class Switchboard:
     switches: Any  # One for each spot, or None if nothing is to be rounded.
     wide_arrays: Mapping[int, Any]  # For the `id` of each array that is closed over.
     numbers: dict[Spot, int]  # Each spot gets the next switch when it is first met.
-    peaks: Peaks = field(default_factory=dict)
+    # Those of each use. To take their maximum now would tie each layer to the last.
+    peaks: dict[int, list[Any]] = field(default_factory=dict)
     key: Any = None  # That of the `jax.random.uniform` which we are inside.
 
     def with_no_peaks(self) -> "Switchboard":
@@ -113,8 +114,8 @@ class Switchboard:
                 if is_casting:
                     arrays[index] = board.round(spot, arrays[index])
                 else:
-                    board.peaks[self._number(spot)] = _no_peak(arrays[index])
-            return function(*arrays), board.peaks
+                    board.record({self._number(spot): _no_peak(arrays[index])})
+            return function(*arrays), board.highest_peaks()
 
         switches = [self.switches[self._number(spot)] for spot in spots.values()]
         is_on = reduce(operator.or_, switches) != 0
@@ -141,9 +142,10 @@ class Switchboard:
         """Take these in. Each may have an entry for every turn or device."""
         for number, sizes in peaks.items():
             peak = jnp.max(sizes, initial=0) if sizes.ndim else sizes
-            if number in self.peaks:
-                peak = jnp.maximum(peak, self.peaks[number])
-            self.peaks[number] = peak
+            self.peaks.setdefault(number, []).append(peak)
+
+    def highest_peaks(self) -> Peaks:
+        return {n: reduce(jnp.maximum, each) for n, each in self.peaks.items()}
 
     def _number(self, spot: Spot) -> int:
         return self.numbers.setdefault(spot, len(self.numbers))
@@ -155,18 +157,19 @@ def _round_if_on(
 ) -> tuple[Any, Any]:
     """The value that the next operation gets, and its peak if the switch is on.
 
-    XLA doesn't fuse across a `cond`. Without one, each peak's kernel would repeat all
-    the elementwise work before it, and compiling would grow as the square of the lines.
+    It is a loop of one turn or none, since a `cond` would copy a value that it skips.
+    XLA fuses across neither. If it did, each peak's kernel would repeat all the
+    elementwise work before it, and compiling would grow as the square of the lines.
     """
 
-    def on() -> tuple[Any, Any]:
+    def round_once(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        switch, exact, _ = state
         rough = rounded(exact if narrow is None else narrow, dtype)
-        return switched(switch, exact, rough, dtype), _peak(exact)
+        off = jnp.zeros_like(switch)
+        return off, switched(switch, exact, rough, dtype), _peak(exact)
 
-    def off() -> tuple[Any, Any]:
-        return exact, _no_peak(exact)
-
-    result, peak = lax.cond(switch != 0, on, off)
+    start = switch, exact, _no_peak(exact)
+    _, result, peak = lax.while_loop(lambda state: state[0] != 0, round_once, start)
     return result, peak
 
 

@@ -21,9 +21,10 @@ from steadyjax._find.source import Place
 
 def run(
     program: ir.Program, inputs: Sequence[Value], board: Switchboard
-) -> tuple[list[Any], Peaks]:
-    """Trace the twin. It gives the results, and the largest value at each spot."""
-    return _Twin(board, None).apart(program, inputs)
+) -> tuple[list[Any], dict[int, list[Any]]]:
+    """Trace the twin. It gives the results, and the peak of each use of each spot."""
+    twin = _Twin(board, None)
+    return twin.arrays(twin.program(program, inputs)), board.peaks
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class _Twin:
     ) -> tuple[list[Any], Peaks]:
         """Run a program from which only arrays can be returned, as a loop's body."""
         twin = replace(self, board=self.board.with_no_peaks())
-        return twin.arrays(twin.program(program, inputs)), twin.board.peaks
+        return twin.arrays(twin.program(program, inputs)), twin.board.highest_peaks()
 
     def arrays(self, values: Sequence[Value]) -> list[Any]:
         return [self.board.used(v, v.place or self.place, "cast") for v in values]
