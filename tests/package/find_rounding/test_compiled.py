@@ -174,7 +174,7 @@ def test_layers_with_random_wiring_and_a_few_odd_steps(seed):
     assert_same_results(function)
 
 
-def mixed_layers(seed, count, size=3):
+def mixed_layers(seed, count):
     """Three kinds of layer in no order, and then a backward pass of a sort."""
     kinds = [
         lambda x, w: (x * w + 1) ^ x,
@@ -184,11 +184,10 @@ def mixed_layers(seed, count, size=3):
 
     def function(switches, x, weights):
         rng = np.random.default_rng(seed)
-        w = jnp.resize(weights[0], size)
-        states = [jnp.resize(x, size) + switches[0]]
+        states = [x + switches[0]]
         order = rng.integers(len(kinds), size=count)
         for kind in order:
-            states.append(kinds[kind](states[-1], w))
+            states.append(kinds[kind](states[-1], weights[0]))
         x = states[-1]
         for kind, state in zip(order[::-1], states[-2::-1], strict=True):
             x = kinds[kind](x, state)
@@ -210,17 +209,24 @@ def test_ten_times_the_layers_hardly_lengthen_the_compiled_program():
     assert many.count(" = ") < 2 * few.count(" = ")
 
 
-def copies_in_loops(function, layers=LAYERS):
+def copies_in_loops(function):
     """The shapes of what the compiled program copies outside its main computation."""
-    inner, _ = compiled(function, layers).executable.as_text().split("\nENTRY ")
+    inner, _ = compiled(function).executable.as_text().split("\nENTRY ")
     shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", inner)
     return {tuple(map(int, shape.split(","))) for shape in shapes}
 
 
 @cpu_only("reads what the CPU's compiler made")
 def test_a_loop_does_not_copy_its_banks():
-    shapes = copies_in_loops(mixed_layers(0, 30, size=1000))
-    assert not [shape for shape in shapes if shape[1:] == (1000,)]
+    def each_bank_feeds_the_other(switches, x, weights):
+        states = [(x, x.astype(jnp.int8))]
+        for _ in range(20):
+            wide, small = states[-1]
+            states.append((small.astype(wide.dtype) * 3, wide.astype(small.dtype) * 5))
+        return states
+
+    shapes = copies_in_loops(each_bank_feeds_the_other)
+    assert not [shape for shape in shapes if shape[1:] == (3,)]
 
 
 @cpu_only("reads what the CPU's compiler made")

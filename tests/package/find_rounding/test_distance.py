@@ -1,0 +1,45 @@
+"""The error of a result that is too long to be summed in one piece."""
+
+import numpy as np
+import pytest
+
+from steadyjax._find.rounding.distance import PIECE, Reference
+
+SHAPE = 7, PIECE // 2 + 1
+
+
+def results(scale=1.0, offset=0.0):
+    rng = np.random.default_rng(0)
+    exact = offset + rng.normal(size=SHAPE)
+    rough = exact + rng.normal(size=SHAPE) * np.linspace(0, 0.1, SHAPE[0])[:, None]
+    return np.float32(scale * exact), np.float32(scale * rough)
+
+
+def error(exact, rough):
+    return Reference({"y": exact}).error({"y": rough})
+
+
+def relative(exact, rough):
+    return np.linalg.norm(rough - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_it_agrees_with_float64_even_if_the_squares_do_not_fit(scale):
+    pair = results(scale)
+    assert error(*pair) == pytest.approx(relative(*np.float64(pair)), rel=1e-4)
+
+
+def test_rows_far_from_zero_are_compared_without_their_means():
+    pair = results(offset=-100)
+    wide = np.float64(pair)
+    centred = wide - wide.mean(axis=-1, keepdims=True)
+    assert error(*pair) == pytest.approx(relative(*centred), rel=1e-4)
+    np.testing.assert_array_equal(pair, results(offset=-100))
+
+
+@pytest.mark.parametrize("index", [0, -1])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_entry_in_any_piece_is_an_infinite_error(index, bad):
+    exact, rough = results()
+    rough.flat[index] = bad
+    assert error(exact, rough) == np.inf
