@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
+from operator import itemgetter, truediv
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -34,13 +34,15 @@ LAYERS = [
 ]
 GUILTY = {"float16": "variance = ", "bfloat16": "return x @ table.T"}
 
+Lines = Callable[[int], list[str]]  # It gives the source of so many.
+
 
 class Search(NamedTuple):
     seconds: float
     compilations: int  # Of the program that the trials run.
     trials: int
     trial_seconds: float
-    float32_seconds: float
+    trial_ratio: float  # To a float32 run.
     peak_mib: float
 
 
@@ -72,11 +74,12 @@ def gpt2_search(dtype: str, layers: str) -> Search:
     forward = unrolled(model) if layers == "unrolled" else model.gpt2
     arguments = model.params, model.tokens[:TOKENS]
     plain = jax.jit(forward)
-    float32_seconds = statistics.median(
-        seconds_for(plain, *arguments) for _ in range(7)
-    )
+    jax.block_until_ready(plain(*arguments))
 
     trials: list[float] = []
+    float32_runs: list[
+        float
+    ] = []  # One after each trial, as the machine's speed drifts.
     compilations: list[str] = []
     untimed = Trials.error
 
@@ -84,6 +87,7 @@ def gpt2_search(dtype: str, layers: str) -> Search:
         start = time.perf_counter()
         error = untimed(*args)
         trials.append(time.perf_counter() - start)
+        float32_runs.append(seconds_for(plain, *arguments))
         return error
 
     def count(event: str, duration_secs: float, **details: str | int) -> None:
@@ -96,18 +100,49 @@ def gpt2_search(dtype: str, layers: str) -> Search:
         report = find_rounding(forward, dtype)(*arguments)
     assert report.causes[0].source.startswith(GUILTY[dtype]), report
     return Search(
-        seconds=time.perf_counter() - start,
+        seconds=time.perf_counter() - start - sum(float32_runs),
         compilations=sum("wide_twin" in name for name in compilations),
         trials=len(trials),
         trial_seconds=statistics.median(trials),
-        float32_seconds=float32_seconds,
+        trial_ratio=statistics.median(map(truediv, trials, float32_runs)),
         peak_mib=peak_mib(),
     )
 
 
-def long_program(layers: list[str], count: int) -> tuple[Any, tuple[jax.Array, ...]]:
-    """One of the layers on each line, at random. The middle line rounds coarsely."""
-    lines = random.Random(0).choices(layers, k=count)
+def like_lines(count: int) -> list[str]:
+    return LAYERS[:1] * count
+
+
+def mixed_lines(count: int) -> list[str]:
+    return random.Random(0).choices(LAYERS, k=count)
+
+
+def random_formulas(count: int) -> list[str]:
+    rng = random.Random(0)
+
+    def formula(depth: int) -> str:
+        if depth == 0:
+            return rng.choice(["x", "x @ w", f"x * {rng.uniform(0.5, 1):.3f}"])
+        if rng.random() < 0.5:
+            function = rng.choice(["tanh", "sin", "cos", "abs", "square"])
+            return f"jnp.{function}({formula(depth - 1)})"
+        return f"({formula(depth - 1)}) {rng.choice('+-*')} ({formula(0)})"
+
+    return [
+        f"x = x + jnp.tanh({formula(rng.randint(0, 2))}) / {rng.randint(32, 64)}"
+        for _ in range(count)
+    ]
+
+
+def new_shapes(count: int) -> list[str]:
+    """The worst case, in which no two lines can share their compiled code."""
+    widths = random.Random(0).sample(range(2, 257), count)
+    return [f"x = x + jnp.tanh(x @ w[:, :{n}]) @ w[:{n}]" for n in widths]
+
+
+def long_program(lines_for: Lines, count: int) -> tuple[Any, tuple[jax.Array, ...]]:
+    """Its middle line rounds coarsely."""
+    lines = lines_for(count)
     lines[count // 2] = "x = (x + 1000) - 1000"
     names: dict[str, Any] = {"jnp": jnp}
     exec("\n    ".join(["def model(w, x):", *lines, "return x"]), names)
@@ -115,11 +150,11 @@ def long_program(layers: list[str], count: int) -> tuple[Any, tuple[jax.Array, .
     rng = np.random.default_rng(0)
     w = jnp.bfloat16(rng.normal(0, 0.01, (256, 256)))
     x = jnp.bfloat16(rng.normal(size=(64, 256)))
-    return names["model"], (w, x)
+    return jax.jit(names["model"]), (w, x)
 
 
-def seconds_with_lines(layers: list[str], count: int) -> float:
-    model, arguments = long_program(layers, count)
+def seconds_with_lines(lines_for: Lines, count: int) -> float:
+    model, arguments = long_program(lines_for, count)
     start = time.perf_counter()
     report = find_rounding(model)(*arguments)
     assert report.causes[0].line == 2 + count // 2, report
@@ -128,8 +163,8 @@ def seconds_with_lines(layers: list[str], count: int) -> float:
 
 def seconds_to_compile(count: int) -> float:
     """What XLA takes for the program alone, with nothing of ours in it."""
-    model, arguments = long_program(LAYERS, count)
-    return seconds_for(jax.jit(model).lower(*arguments).compile)
+    model, arguments = long_program(new_shapes, count)
+    return seconds_for(model.lower(*arguments).compile)
 
 
 def seconds_with_depth(layers: int) -> float:
@@ -153,11 +188,10 @@ def print_gpt2_table() -> None:
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for layers, dtype in itertools.product(["scanned", "unrolled"], GUILTY):
         search = in_new_process(gpt2_search, dtype, layers)
-        ratio = search.trial_seconds / search.float32_seconds
         print(
             f"| {layers} | {dtype} | {search.seconds:.0f} | {search.compilations} "
-            f"| {search.trials} | {search.trial_seconds:.2f} | {ratio:.1f} "
-            f"| {search.peak_mib:,.0f} |",
+            f"| {search.trials} | {search.trial_seconds:.2f} "
+            f"| {search.trial_ratio:.1f} | {search.peak_mib:,.0f} |",
             flush=True,
         )
 
@@ -185,7 +219,8 @@ def print_table() -> None:
     print("\n| Program | Time, s | At ten times the length, s | Ratio | Its range |")
     print("|---|--:|--:|--:|--:|")
     print_scaling("layers of a transformer", seconds_with_depth, 4)
-    patterns = {"like lines": LAYERS[:1], "lines in no pattern": LAYERS}
-    for (work, layers), count in itertools.product(patterns.items(), [30, 100]):
-        print_scaling(work, partial(seconds_with_lines, layers), count)
-    print_scaling("lines in no pattern, a plain `jit` alone", seconds_to_compile, 100)
+    programs = [like_lines, mixed_lines, random_formulas]
+    for lines_for, count in [*itertools.product(programs, [30, 100]), (new_shapes, 25)]:
+        work = lines_for.__name__.replace("_", " ")
+        print_scaling(work, partial(seconds_with_lines, lines_for), count)
+    print_scaling("new shapes, a plain `jit` alone", seconds_to_compile, 25)
