@@ -11,6 +11,7 @@ from jax import lax
 
 from steadyjax._find.function import Invocation
 from steadyjax._find.progress import Progress
+from steadyjax._find.rounding import switchboard
 from steadyjax._find.rounding.constants import Constants
 from steadyjax._find.rounding.distance import is_comparable
 from steadyjax._find.rounding.formats import available
@@ -118,3 +119,18 @@ def test_single_precision(name):
     assert error(off, wide) < 2**-40
     # Fused operations and library functions don't round exactly as the twin does.
     assert 1 / 10 < error(on, wide) / error(jax.jit(f)(x), wide) < 10
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["elementwise", "running", "batched while", with_marks("collective psum")],
+)
+def test_large_arrays_are_rounded_as_small_ones_are(name, monkeypatch):
+    f, x = HALF[name], jnp.asarray(X, jnp.bfloat16)
+    as_small = switches_off_and_on(f, x)
+    monkeypatch.setattr(switchboard, "SMALL", 0)
+    # Without its `jit`, which would remember the old limit.
+    monkeypatch.setattr(
+        switchboard, "_round_if_on", switchboard._round_if_on.__wrapped__
+    )
+    np.testing.assert_array_equal(switches_off_and_on(f, x), as_small)

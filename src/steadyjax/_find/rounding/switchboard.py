@@ -26,6 +26,9 @@ from steadyjax._find.source import Place
 
 # From the number of a spot to the size of the largest finite value that it rounds.
 Peaks = dict[int, Any]
+# A `cond` copies a value that it skips, so one with more entries than this is rounded
+# in a loop of one turn or none. That would slow down a long scan over tiny arrays.
+SMALL = 4096
 
 
 @dataclass(frozen=True)
@@ -157,19 +160,23 @@ def _round_if_on(
 ) -> tuple[Any, Any]:
     """The value that the next operation gets, and its peak if the switch is on.
 
-    It is a loop of one turn or none, since a `cond` would copy a value that it skips.
-    XLA fuses across neither. If it did, each peak's kernel would repeat all the
-    elementwise work before it, and compiling would grow as the square of the lines.
+    XLA doesn't fuse across a branch. Without one, each peak's kernel would repeat all
+    the elementwise work before it, and compiling would grow as the square of the lines.
     """
 
-    def round_once(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-        switch, exact, _ = state
-        rough = rounded(exact if narrow is None else narrow, dtype)
-        off = jnp.zeros_like(switch)
-        return off, switched(switch, exact, rough, dtype), _peak(exact)
+    def on(x: Any) -> tuple[Any, Any]:
+        rough = rounded(x if narrow is None else narrow, dtype)
+        return switched(switch, x, rough, dtype), _peak(x)
 
-    start = switch, exact, _no_peak(exact)
-    _, result, peak = lax.while_loop(lambda state: state[0] != 0, round_once, start)
+    off = exact, _no_peak(exact)
+    if exact.size <= SMALL:
+        result, peak = lax.cond(switch != 0, lambda: on(exact), lambda: off)
+    else:
+        _, result, peak = lax.while_loop(
+            lambda state: state[0],
+            lambda state: (False, *on(state[1])),
+            (switch != 0, *off),
+        )
     return result, peak
 
 
