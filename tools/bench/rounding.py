@@ -155,6 +155,7 @@ def long_program(lines_for: Lines, count: int) -> tuple[Any, tuple[jax.Array, ..
 
 def seconds_with_lines(lines_for: Lines, count: int) -> float:
     model, arguments = long_program(lines_for, count)
+    jax.block_until_ready(model(*arguments))  # As has anyone who saw it go wrong.
     start = time.perf_counter()
     report = find_rounding(model)(*arguments)
     assert report.causes[0].line == 2 + count // 2, report
