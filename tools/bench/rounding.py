@@ -34,7 +34,7 @@ LAYERS = [
 ]
 GUILTY = {"float16": "variance = ", "bfloat16": "return x @ table.T"}
 
-Lines = Callable[[int], list[str]]  # It gives the source of so many.
+Lines = Callable[[int], list[str]]  # From a count to that many lines of source.
 
 
 class Search(NamedTuple):
@@ -77,9 +77,7 @@ def gpt2_search(dtype: str, layers: str) -> Search:
     jax.block_until_ready(plain(*arguments))
 
     trials: list[float] = []
-    float32_runs: list[
-        float
-    ] = []  # One after each trial, as the machine's speed drifts.
+    float32_runs: list[float] = []  # One after each trial, since speeds drift.
     compilations: list[str] = []
     untimed = Trials.error
 

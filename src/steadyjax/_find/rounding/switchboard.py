@@ -27,7 +27,7 @@ from steadyjax._find.source import Place
 # From the number of a spot to the size of the largest finite value that it rounds.
 Peaks = dict[int, Any]
 # A `cond` copies a value that it skips, so one with more entries than this is rounded
-# in a loop of one turn or none. That would slow down a long scan over tiny arrays.
+# in a loop of one turn or none. A long scan over tiny arrays is quicker with a `cond`.
 SMALL = 4096
 
 
