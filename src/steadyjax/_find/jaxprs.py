@@ -1,8 +1,9 @@
 """The one module that knows how a jaxpr is laid out, which changes between versions."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, cast
 
 import jax
@@ -23,13 +24,12 @@ from steadyjax._find.program import (
     Partition,
     Program,
     Scan,
-    Step,
-    Steps,
     Variable,
     While,
     Widening,
     identity,
 )
+from steadyjax._find.steps import Body, CondFlow, ScanFlow, Step, Steps
 
 Rewrite = Callable[[Sequence[Equation]], Iterator[Equation]]
 
@@ -100,9 +100,12 @@ def read(jaxpr: Any, rewrite: Rewrite = iter) -> Program:
 
 
 def read_steps(closed: Any) -> Steps:
-    """The outermost equations, as they are."""
+    """The equations as they are, with no call or loop taken apart."""
+    return _steps(closed, _Kinds())
+
+
+def _steps(closed: Any, kinds: "_Kinds") -> Steps:
     jaxpr = closed.jaxpr
-    kinds = _Kinds()
     steps = tuple(
         Step(
             inputs=tuple(map(_atom, eqn.invars)),
@@ -111,12 +114,35 @@ def read_steps(closed: Any) -> Steps:
             has_effects=bool(eqn.effects),
             signature=kinds.signature(eqn),
             kind=kinds.of_equation(eqn),
+            flow=_flow(eqn, kinds),
         )
         for eqn in jaxpr.eqns
     )
     constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
     outputs = tuple(map(_atom, jaxpr.outvars))
     return Steps(constants, tuple(jaxpr.invars), steps, outputs)
+
+
+def _flow(eqn: Any, kinds: "_Kinds") -> CondFlow | ScanFlow | None:
+    name, params = eqn.primitive.name, eqn.params
+    inputs = map(_atom, eqn.invars)  # Each field takes the next few.
+
+    def body(closed: Any, given: Iterable[Any]) -> Body:
+        return Body(_steps(closed, kinds), tuple(given))
+
+    if name == "cond":
+        choice, *operands = inputs
+        return CondFlow(choice, tuple(body(x, operands) for x in params["branches"]))
+    if name == "scan":
+        constant_count, carry_count = _scan_counts(params)
+        return ScanFlow(
+            body=body(params["jaxpr"], islice(inputs, constant_count)),
+            carry=tuple(islice(inputs, carry_count)),
+            stacks=tuple(inputs),
+            length=params["length"],
+            reverse=params["reverse"],
+        )
+    return None
 
 
 class _Kinds:

@@ -123,25 +123,6 @@ class Collective(Equation):
     params: Mapping[str, Any]
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """An equation that is only to be run, with whatever programs it holds."""
-
-    inputs: tuple[Variable | Literal, ...]
-    outputs: tuple[Variable, ...]
-    apply: Callable[..., list[Any]]
-    has_effects: bool
-    signature: int  # It is the same for steps that take and give the same types.
-    kind: int  # It is the same for steps that also compute the same function.
-
-
-class Steps(NamedTuple):
-    constants: Mapping[Variable, Any]
-    inputs: tuple[Variable, ...]
-    steps: tuple[Step, ...]
-    outputs: tuple[Variable | Literal, ...]
-
-
 def identity(atom: Atom) -> Hashable:
     """This is equal for two atoms that surely hold the same value."""
     if isinstance(atom, Literal):

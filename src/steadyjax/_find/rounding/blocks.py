@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from steadyjax._find.program import Step
+from steadyjax._find.steps import Step
 
 LONGEST = 800  # Steps. Up to here, XLA takes about as long to compile each.
 # Rough costs, in units of the time that it takes to compile a step.

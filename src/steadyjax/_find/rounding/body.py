@@ -4,9 +4,10 @@ from collections.abc import Hashable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from steadyjax._find.program import Atom, Step
+from steadyjax._find.program import Atom
 from steadyjax._find.rounding.blocks import Turn, Wire
 from steadyjax._find.rounding.store import Branch, Store, choose
+from steadyjax._find.steps import Step
 
 LARGE = 2**18  # Entries. To compile a step again is quicker than to keep copying these.
 

@@ -1,7 +1,6 @@
 """Compiling the twin, once. `parts` keeps that quick for a long program."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,36 +8,13 @@ import jax
 import numpy as np
 
 from steadyjax._find import jaxprs
-from steadyjax._find.program import Atom
 from steadyjax._find.progress import Progress
-from steadyjax._find.rounding import blocks, parts
-from steadyjax._find.rounding.store import Row, Store
+from steadyjax._find.rounding import parts
+from steadyjax._find.rounding.store import Packed, Row, Store
 
 # On a CPU, XLA makes one kernel of a whole loop over tiny arrays. If its body is long,
 # LLVM takes a minute over that. An XLA without this pass ignores the name.
 LONG_PROGRAM: dict[str, Any] = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Results:
-    """A loop's stack is returned whole, since each slice of it would need a kernel."""
-
-    arrays: list[Any]
-    # For each result, the number of its array, and its row if that is a stack.
-    places: tuple[tuple[int, int | None], ...] = field(metadata={"static": True})
-
-    def unpacked(self) -> list[np.ndarray]:
-        arrays = jax.device_get(self.arrays)
-        return [arrays[n] if row is None else arrays[n][row] for n, row in self.places]
-
-
-def _results(outputs: Sequence[Atom], store: Store) -> _Results:
-    held = [store.rows.get(atom) or (store.read(atom), None) for atom in outputs]
-    distinct = {id(array): array for array, _ in held}
-    numbers = {name: number for number, name in enumerate(distinct)}
-    places = tuple((numbers[id(array)], row) for array, row in held)
-    return _Results(list(distinct.values()), places)
 
 
 class Compiled:
@@ -63,15 +39,15 @@ class Compiled:
         self.constants = list(program.constants.values())
         inputs = [*program.inputs, *program.constants]
 
-        def run(true: Any, all_switches: Any, *arrays: Any) -> _Results:
+        def run(true: Any, all_switches: Any, *arrays: Any) -> Packed:
             rows = {inputs[n]: Row(all_switches, n) for n in range(len(switches))}
             store = Store(dict(zip(inputs, arrays, strict=True)), rows)
             parts.run(program, store, true)
-            return _results(program.outputs, store)
+            return store.packed(program.outputs)
 
         run.__name__ = function.__name__  # For JAX's logs and errors.
         lowered = jax.jit(run).lower(*self._inputs(switches, arguments))
-        options = LONG_PROGRAM if len(program.steps) > blocks.LONGEST else None
+        options = LONG_PROGRAM if parts.is_long(program) else None
         job = partial(lowered.compile, options)
         self.executable = progress.wait_for("compiling", job)
 

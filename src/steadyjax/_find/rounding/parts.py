@@ -1,22 +1,26 @@
 """Tracing a long program in a form that XLA compiles quickly.
 
 The `blocks` that recur are run by `loops`. Any other long run is cut into `sections`.
+The same is done inside the program's own scans and branches, with `flows`.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from steadyjax._find.program import Atom, Step, Steps
-from steadyjax._find.rounding import blocks, loops, sections
+from steadyjax._find.program import Atom
+from steadyjax._find.rounding import blocks, flows, loops, sections
 from steadyjax._find.rounding.blocks import Turn
 from steadyjax._find.rounding.loops import Loop
 from steadyjax._find.rounding.sections import Section
 from steadyjax._find.rounding.store import Store
+from steadyjax._find.steps import Step, Steps
 
 FEWEST_SAVED = 100  # Steps that need no compiling. Any fewer are not worth a loop.
 
-Part = Loop | Section | Sequence[Step]
+Part = Loop | Section | Step | Sequence[Step]  # A step alone has a long body.
 
 
 def run(program: Steps, store: Store, true: Any) -> None:
@@ -35,8 +39,15 @@ def run(program: Steps, store: Store, true: Any) -> None:
             loops.run(part, store, set(needed_later), true)
         elif isinstance(part, Section):
             sections.run(part, store, needed_later, only_returned, true)
+        elif isinstance(part, Step):
+            flows.run(part, store, partial(run, true=true))
         else:
             store.run(part)
+
+
+def is_long(program: Steps) -> bool:
+    steps = program.steps
+    return len(steps) > blocks.LONGEST or any(map(flows.is_worth_opening, steps))
 
 
 def _without_dead_ends(program: Steps) -> list[Step]:
@@ -51,6 +62,17 @@ def _without_dead_ends(program: Steps) -> list[Step]:
 
 
 def _parts(steps: Sequence[Step]) -> Iterator[Part]:
+    counts = Counter(step.kind for step in steps)
+
+    def is_opened(step: Step) -> bool:
+        """One that recurs is left whole, for the layers to share."""
+        return counts[step.kind] == 1 and flows.is_worth_opening(step)
+
+    for opened, group in itertools.groupby(steps, is_opened):
+        yield from group if opened else _loops_and_sections(list(group))
+
+
+def _loops_and_sections(steps: Sequence[Step]) -> Iterator[Part]:
     candidates = _possible_loops(blocks.turns_of(steps))
     for is_worth_it, group in itertools.groupby(candidates, _is_worth_it):
         if is_worth_it:
@@ -85,4 +107,6 @@ def _cut(steps: Sequence[Step]) -> Iterator[Part]:
 def _steps(part: Part) -> Iterable[Step]:
     if isinstance(part, Loop):
         return (step for turn in part.turns for step in turn.steps)
+    if isinstance(part, Step):
+        return [part]
     return part.steps if isinstance(part, Section) else part

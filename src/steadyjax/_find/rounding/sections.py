@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from steadyjax._find import jaxprs
-from steadyjax._find.program import Atom, Step, Variable
+from steadyjax._find.program import Atom, Variable
 from steadyjax._find.rounding.store import Row, Store
+from steadyjax._find.steps import Step
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ def run(
     def always() -> tuple[list[Any], list[Any]]:
         inner = store.inner()
         inner.run(section.steps)
-        stacks = [jnp.stack(list(map(inner.read, each))) for each in stacked.values()]
-        return list(map(inner.read, single)), stacks
+        stacks = [jnp.stack(inner.read_all(each)) for each in stacked.values()]
+        return inner.read_all(single), stacks
 
     def never() -> tuple[list[Any], list[Any]]:
         stacks = [jnp.zeros(len(each), dtype) for dtype, each in stacked.items()]

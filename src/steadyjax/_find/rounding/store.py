@@ -2,15 +2,17 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from steadyjax._find.program import Atom, Literal, Step, Variable, identity
+from steadyjax._find.program import Atom, Literal, Variable, identity
+from steadyjax._find.steps import Body, Step
 
 MOST_BRANCHES = 32  # JAX hands each branch of a switch the operands of all the others.
 
@@ -25,6 +27,20 @@ class Row(NamedTuple):
     number: int
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """A loop's stack is returned whole, since each slice of it would need a kernel."""
+
+    arrays: list[Any]
+    # For each value, the number of its array, and its row if that is a stack.
+    places: tuple[tuple[int, int | None], ...] = field(metadata={"static": True})
+
+    def unpacked(self) -> list[np.ndarray]:
+        arrays = jax.device_get(self.arrays)
+        return [arrays[n] if row is None else arrays[n][row] for n, row in self.places]
+
+
 @dataclass(frozen=True)
 class Store:
     arrays: MutableMapping[Variable, Any]
@@ -34,6 +50,18 @@ class Store:
         """For a branch, whose own values must not outlive it."""
         return Store(ChainMap({}, self.arrays), self.rows)
 
+    def for_body(self, body: Body, operands: Sequence[Any]) -> "Store":
+        """Its inputs. What it is given stays in its stack, for a loop to read there."""
+        inputs, count = body.program.inputs, len(body.given)
+        inner = Store(dict(body.program.constants), {})
+        inner.arrays.update(zip(inputs[count:], operands, strict=True))
+        for variable, atom in zip(inputs[:count], body.given, strict=True):
+            if atom in self.rows:
+                inner.rows[variable] = self.rows[atom]
+            if atom in self.arrays or atom not in self.rows:
+                inner.arrays[variable] = self.read(atom)
+        return inner
+
     def read(self, atom: Atom) -> Any:
         if isinstance(atom, Literal):
             return atom.value
@@ -41,9 +69,27 @@ class Store:
             return self.arrays[atom]
         return lax.index_in_dim(*self.rows[atom], keepdims=False)
 
+    def read_all(self, atoms: Sequence[Atom]) -> list[Any]:
+        return list(map(self.read, atoms))
+
+    def packed(self, atoms: Sequence[Atom], scalars_only: bool = False) -> Packed:
+        """With `scalars_only`, any larger value is taken out of its stack."""
+
+        def holder(atom: Atom) -> tuple[Any, int | None]:
+            row = self.rows.get(atom)
+            if row is None or (scalars_only and row.stack.ndim > 1):
+                return self.read(atom), None
+            return row
+
+        held = list(map(holder, atoms))
+        distinct = {id(array): array for array, _ in held}
+        numbers = {name: number for number, name in enumerate(distinct)}
+        places = tuple((numbers[id(array)], row) for array, row in held)
+        return Packed(list(distinct.values()), places)
+
     def run(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            results = step.apply(*map(self.read, step.inputs))
+            results = step.apply(*self.read_all(step.inputs))
             self.arrays.update(zip(step.outputs, results, strict=True))
 
     def pick(self, atoms: Sequence[Atom], turn: Any) -> Any:

@@ -144,11 +144,13 @@ class Switchboard:
     def record(self, peaks: Peaks) -> None:
         """Take these in. Each may have an entry for every turn or device."""
         for number, sizes in peaks.items():
-            peak = jnp.max(sizes, initial=0) if sizes.ndim else sizes
-            self.peaks.setdefault(number, []).append(peak)
+            self.peaks.setdefault(number, []).append(sizes)
 
     def highest_peaks(self) -> Peaks:
-        return {n: reduce(jnp.maximum, each) for n, each in self.peaks.items()}
+        return {
+            number: reduce(jnp.maximum, map(_highest, each))
+            for number, each in self.peaks.items()
+        }
 
     def _number(self, spot: Spot) -> int:
         return self.numbers.setdefault(spot, len(self.numbers))
@@ -178,6 +180,10 @@ def _round_if_on(
             (switch != 0, *off),
         )
     return result, peak
+
+
+def _highest(sizes: Any) -> Any:
+    return jnp.max(sizes, initial=0) if sizes.ndim else sizes
 
 
 def _no_peak(x: Any) -> Any:

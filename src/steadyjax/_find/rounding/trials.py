@@ -53,7 +53,10 @@ class Trials:
         progress.begin("widening operation")
         self.compiled = Compiled(wide_twin, measuring, arrays, progress)
         _, peaks = self.compiled(measuring, *arrays)
-        self.peaks = {spot: float(max(peaks[n])) for spot, n in self.numbers.items()}
+        self.peaks = {
+            spot: max(float(sizes.max(initial=0)) for sizes in peaks[number])
+            for spot, number in self.numbers.items()
+        }
         # Measuring takes other branches, whose sums may be in another order.
         self.reference = Reference(self.results([]))
 
