@@ -166,13 +166,27 @@ def seconds_to_compile(count: int) -> float:
     return seconds_for(model.lower(*arguments).compile)
 
 
-def seconds_with_depth(layers: int) -> float:
+def summed(gradient: Callable[..., Any]) -> Callable[..., Any]:
+    """Over two microbatches, in a `scan`."""
+
+    def accumulate(params: Any, tokens: jax.Array) -> Any:
+        def add(total: Any, microbatch: jax.Array) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, gradient(params, microbatch)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        return jax.lax.scan(add, zeros, tokens.reshape(2, -1))[0]
+
+    return accumulate
+
+
+def seconds_with_depth(layers: int, in_microbatches: bool = False) -> float:
     """The gradient of an unrolled transformer, whose norm overflows in float16."""
     size = Size(layers, width=128, heads=4, vocabulary=1000, tokens=TOKENS)
     params = weights(size, broken=False)
     first = params["layers"][0]  # It puts hundreds in one feature of the stream.
     first["down"] = first["down"].at[:, 0].multiply(5000)
-    gradient = jax.jit(jax.grad(partial(loss, heads=size.heads)))
+    gradient = jax.grad(partial(loss, heads=size.heads))
+    gradient = jax.jit(summed(gradient) if in_microbatches else gradient)
     start = time.perf_counter()
     report = find_rounding(gradient, "float16")(params, jnp.arange(TOKENS))
     assert "(x * x).mean" in report.causes[0].source, report
@@ -218,6 +232,8 @@ def print_table() -> None:
     print("\n| Program | Time, s | At ten times the length, s | Ratio | Its range |")
     print("|---|--:|--:|--:|--:|")
     print_scaling("layers of a transformer", seconds_with_depth, 4)
+    in_microbatches = partial(seconds_with_depth, in_microbatches=True)
+    print_scaling("layers, in microbatches", in_microbatches, 4)
     programs = [like_lines, mixed_lines, random_formulas]
     for lines_for, count in [*itertools.product(programs, [30, 100]), (new_shapes, 25)]:
         work = lines_for.__name__.replace("_", " ")

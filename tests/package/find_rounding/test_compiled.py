@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 from steadyjax._find import progress
-from steadyjax._find.rounding import blocks, body, loops, parts, store
+from steadyjax._find.rounding import blocks, body, flows, loops, parts, store
 from steadyjax._find.rounding.compiled import Compiled
 from tests.package.devices import cpu_only
 
@@ -26,6 +26,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(blocks, "LONGEST", 5)
     monkeypatch.setattr(blocks, "TURN_COST", 0.5)
     monkeypatch.setattr(blocks, "BLOCK_COST", 0)
+    monkeypatch.setattr(flows, "LONG_BODY", 10)
     monkeypatch.setattr(store, "MOST_BRANCHES", 2)
 
 
@@ -204,9 +205,85 @@ def test_layers_of_several_kinds_in_any_order(seed, monkeypatch):
     assert loops.run.called
 
 
-def test_ten_times_the_layers_hardly_lengthen_the_compiled_program():
-    few, many = (compiled(mixed_layers(0, n)).executable.as_text() for n in (50, 500))
+@pytest.mark.parametrize("in_a_scan", [False, True])
+def test_ten_times_the_layers_hardly_lengthen_the_compiled_program(in_a_scan):
+    def program(count):
+        layers = mixed_layers(0, count)
+
+        def scanning(switches, x, weights):
+            return lax.scan(
+                lambda x, _: (layers(switches, x, weights)[0], 0), x, length=2
+            )
+
+        return compiled(scanning if in_a_scan else layers).executable.as_text()
+
+    few, many = program(50), program(500)
     assert many.count(" = ") < 2 * few.count(" = ")
+
+
+def scanned(function, turns=3, reverse=False):
+    """It gives scalars, arrays, one value twice, a weight, a switch and a literal."""
+
+    def outer(switches, x, weights):
+        weights = [(w * 3 + 1) ^ w for w in weights]  # These are then in a bank.
+
+        def turn(x, row):
+            results = jax.tree.leaves(function(switches, x + row, weights))
+            sizes = [(result * 3).max() for result in results * 4]
+            return results[0], (sizes, results, sizes[0], weights[1], switches[2], 7)
+
+        rows = jnp.arange(turns)
+        last, (sizes, *others) = lax.scan(turn, x, rows, reverse=reverse)
+        return last, sizes, others, sizes[1].sum() + last
+
+    return outer
+
+
+def in_a_branch(function):
+    def outer(switches, x, weights):
+        def branch(offset):
+            return lambda: function(switches, x + offset, weights)
+
+        return lax.cond(switches[0] > switches[-1], branch(1), branch(2))
+
+    return outer
+
+
+@pytest.mark.parametrize("function", [chain, there_and_back, mixed_layers(0, 12)])
+@pytest.mark.parametrize(
+    ("wrap", "opened"),
+    [
+        (scanned, 1),
+        (lambda f: scanned(f, reverse=True), 1),
+        (lambda f: scanned(f, turns=0), 1),
+        (lambda f: scanned(f, turns=flows.MOST_TURNS + 1), 0),
+        (in_a_branch, 1),
+        (lambda f: scanned(in_a_branch(f)), 2),
+    ],
+    ids=["scan", "reversed", "empty", "many turns", "cond", "cond in scan"],
+)
+def test_a_long_body_is_opened_with_the_same_results(
+    function, wrap, opened, monkeypatch
+):
+    monkeypatch.setattr(flows, "run", Mock(wraps=flows.run))
+    assert_same_results(wrap(function))
+    assert flows.run.call_count == opened
+
+
+def test_no_traced_value_outlives_its_body():
+    with jax.checking_leaks():
+        assert_same_results(scanned(in_a_branch(there_and_back)))
+
+
+def test_a_scan_that_each_layer_has_is_still_shared(monkeypatch):
+    def layers(switches, x, weights):
+        for _ in range(LAYERS):
+            x, _ = lax.scan(lambda x, _: (chain(switches, x, weights), 0), x, length=2)
+        return x
+
+    monkeypatch.setattr(flows, "run", Mock(wraps=flows.run))
+    assert_same_results(layers)
+    assert not flows.run.called
 
 
 def copies_in_loops(function):

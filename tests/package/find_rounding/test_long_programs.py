@@ -12,7 +12,7 @@ from jax import lax
 
 from steadyjax import find_rounding
 from steadyjax._find import progress
-from steadyjax._find.rounding import blocks, loops, parts, search, sections
+from steadyjax._find.rounding import blocks, flows, loops, parts, search, sections
 from tests.package.find_nan.marks import text
 
 X = np.random.default_rng(0).normal(size=64).astype(np.float16)
@@ -52,6 +52,53 @@ def test_small_roundings_that_add_up_do_not_open_every_group(ticks):
     bound = re.search(rf"{IN_GROUPS}, .*? error of (\S+)\. ", text(report))
     eight_steps = 8 * 2**-12 / np.mean(1 + abs(X) / 8)
     assert float(bound[1]) == pytest.approx(eight_steps, rel=0.05)
+
+
+def calling_a_helper(gains):
+    """Line `i + 2` calls a helper, which loses as many digits as `gains[i]` says."""
+
+    def helper(x, gain):
+        return (x + gain) - gain
+
+    names = {"helper": helper, "gains": np.float16(gains)}
+    calls = [f"x = helper(x, gains[{i}]) + 2**-10" for i in range(len(gains))]
+    exec("\n    ".join(["def model(x):", *calls, "return x"]), names)
+    return names["model"]
+
+
+@pytest.mark.parametrize("guilty", [[217], [3, 290]])
+def test_the_guilty_callers_of_a_helper_are_found_among_hundreds(ticks, guilty):
+    gains = np.zeros(300)
+    gains[guilty] = [1024, 2048][: len(guilty)]
+    report = find_rounding(calling_a_helper(gains))(X)
+    called_by = re.search(r"called by(.*?)if widened", text(report))[1]
+    assert [int(n) - 2 for n in re.findall(r"<string>:(\d+)", called_by)] == guilty
+    assert ticks["looking closer, with trial"] < 70
+
+
+def test_a_fault_in_every_layer_does_not_take_a_trial_for_each(ticks):
+    def model(x):
+        results = []
+        for number in range(200):
+            with jax.named_scope(f"layer{number}"):
+                results.append((x + 1024) - 1024)
+        return results
+
+    report = find_rounding(model)(X)
+    assert re.search(r"scope layer0, layer1, .* and 19\d more", text(report))
+    assert ticks["looking closer, with trial"] < 40
+
+
+def test_the_one_weight_that_overflows_is_found_among_hundreds(ticks):
+    weights = {f"w{number}": np.float32(X) for number in range(300)}
+    weights["w171"] = weights["w171"] * 1e6
+
+    def decay(weights):
+        return jax.tree.map(lambda w: w / 1024, weights)
+
+    report = find_rounding(decay, "float16")(weights)
+    assert "weights['w171'] reaches" in text(report)
+    assert ticks["looking closer, with trial"] < 50
 
 
 def searched(errors):
@@ -134,6 +181,37 @@ def test_loops_and_sections_give_the_report_of_the_plain_program(monkeypatch, dt
 
     monkeypatch.setattr(parts, "FEWEST_SAVED", 20)
     assert str(find_rounding(training_step, dtype)(*arguments)) == str(plain)
+    assert loops.run.called
+
+
+def accumulating(layers, xs, key):
+    def add(total, x):
+        results = lax.cond(
+            x[0, 0] < 100,
+            lambda: training_step(layers, x, key),
+            lambda: jax.tree.map(jnp.zeros_like, training_step(layers, x, key)),
+        )
+        return jax.tree.map(jnp.add, total, results["gradient"]), results["loss"]
+
+    return lax.scan(add, jax.tree.map(jnp.zeros_like, layers), xs)
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_layers_in_a_scan_and_a_cond_give_the_same_report(monkeypatch, dtype):
+    weights = np.random.default_rng(0).normal(size=(8, 4, 4))
+    weights = jnp.asarray(weights, "f4" if dtype else "bfloat16")
+    arguments = list(weights[2:]), weights[:2], jax.random.key(0)
+    monkeypatch.setattr(flows, "run", Mock(wraps=flows.run))
+    monkeypatch.setattr(loops, "run", Mock(wraps=loops.run))
+
+    plain = find_rounding(accumulating, dtype)(*arguments)
+    assert plain.causes[0].source.endswith("# guilty")
+    assert not flows.run.called
+
+    monkeypatch.setattr(flows, "LONG_BODY", 100)
+    monkeypatch.setattr(parts, "FEWEST_SAVED", 20)
+    assert str(find_rounding(accumulating, dtype)(*arguments)) == str(plain)
+    assert flows.run.call_count == 2
     assert loops.run.called
 
 

@@ -3,8 +3,8 @@
 `plan` decides what to compare. `twin` rebuilds the program in a wide dtype, with a
 switch at each of the `spots` where it rounds. `trials` runs that, once it is
 `compiled`, and measures its `distance` from the wide result. `explain` has `search`
-choose the switches to try, and fills in the `report` from `wording`, `cures` and
-`notes`.
+and `focus` choose the switches to try, and fills in the `report` from `wording`,
+`cures` and `notes`.
 """
 
 import math

@@ -7,6 +7,7 @@ import numpy as np
 
 from steadyjax._find.rounding import notes, search, wording
 from steadyjax._find.rounding.distance import Results
+from steadyjax._find.rounding.focus import focus_on
 from steadyjax._find.rounding.plan import Plan
 from steadyjax._find.rounding.report import RoundingCause, RoundingReport, shown
 from steadyjax._find.rounding.trials import Trials
@@ -77,7 +78,7 @@ def _causes(
     trials.progress.begin("looking closer, with trial")
     ways = search.ways(trials, lines)
     errors_left = search.errors_left(trials, lines, tolerance)
-    focus = search.focus(trials, lines[0])
+    focus = focus_on(trials, lines[0])
     peak = max(trials.peaks[spot] for spot in focus.spots)
     details = wording.details(lines[0], ways[0], focus, peak, errors_left)
     causes = tuple(

@@ -69,7 +69,8 @@ def _parts(steps: Sequence[Step]) -> Iterator[Part]:
         return counts[step.kind] == 1 and flows.is_worth_opening(step)
 
     for opened, group in itertools.groupby(steps, is_opened):
-        yield from group if opened else _loops_and_sections(list(group))
+        stretch = list(group)
+        yield from stretch if opened else _loops_and_sections(stretch)
 
 
 def _loops_and_sections(steps: Sequence[Step]) -> Iterator[Part]:

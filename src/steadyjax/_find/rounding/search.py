@@ -1,16 +1,15 @@
-"""Which switches to try: each line alone, and then the parts of the worst one."""
+"""Which switches to try: each line alone, and then each way that it rounds."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from steadyjax._find.rounding.formats import LOST_DIGITS, OVERFLOW, UNDERFLOW
 from steadyjax._find.rounding.report import MOST_SHOWN
-from steadyjax._find.rounding.spots import Spot, by_line, grouped
+from steadyjax._find.rounding.spots import Spot, by_line
 from steadyjax._find.rounding.trials import Trials
 from steadyjax._find.source import Frame
 
@@ -107,8 +106,7 @@ class _Groups:
         return larger < min(ALIKE * smaller, self._worst_line)
 
     def _try_parts(self, whole: range, count: int) -> list[range]:
-        size = max(1, math.ceil(len(whole) / count))
-        parts = [whole[start : start + size] for start in range(0, len(whole), size)]
+        parts = split(whole, count)
         for part in parts:
             error = self.trials.error(s for index in part for s in self.lines[index])
             if len(part) == 1:
@@ -116,6 +114,12 @@ class _Groups:
             elif error > 0:
                 self.unopened[part] = error
         return parts
+
+
+def split(whole: range, count: int) -> list[range]:
+    """Into at most that many parts."""
+    size = max(1, math.ceil(len(whole) / count))
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
 def ways(trials: Trials, lines: list[Line]) -> list[int]:
@@ -149,53 +153,3 @@ def errors_left(trials: Trials, lines: list[Line], tolerance: float) -> list[flo
         if errors[-1] <= tolerance:
             break
     return errors
-
-
-@dataclass(frozen=True)
-class Focus:
-    """What is known of where in its line an error arises."""
-
-    uses: list[Spot]  # Those of the calls and scopes that explain it.
-    spots: list[Spot]  # Those of its worst operation there.
-
-
-def focus(trials: Trials, line: Line) -> Focus:
-    depth = max(len(spot.frames) for spot in line.spots)
-    scope_depth = max(spot.scopes.count("/") + 1 for spot in line.spots)
-    keys = [partial(_callers, level) for level in range(1, depth + 1)]
-    keys += [partial(_scopes, level) for level in range(1, scope_depth + 1)]
-
-    uses = line.spots
-    for key in keys:
-        if len(grouped(uses, key)) == 1:
-            continue
-        errors = _errors_by(trials, uses, key)
-        largest = max(error for _, error in errors)
-        guilty = [part for part, error in errors if error >= largest / 10]
-        uses = [spot for part in guilty for spot in part]
-        if len(guilty) > 1:
-            break
-
-    worst, _ = max(_errors_by(trials, uses, _operation), key=lambda pair: pair[1])
-    return Focus(uses, worst)
-
-
-def _errors_by(
-    trials: Trials, spots: list[Spot], key: Callable[[Spot], Hashable]
-) -> list[tuple[list[Spot], float]]:
-    parts = list(grouped(spots, key).values())
-    return [(part, trials.error(part)) for part in parts]
-
-
-def _callers(depth: int, spot: Spot) -> Hashable:
-    return spot.frames[:depth]
-
-
-def _scopes(depth: int, spot: Spot) -> Hashable:
-    return tuple(spot.scopes.split("/")[:depth])
-
-
-def _operation(spot: Spot) -> Hashable:
-    if spot.operand is not None:  # Every operation must see the same value of it.
-        return spot.operand
-    return spot.operation, spot.library_function, spot.backward, spot.dtype

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from steadyjax._find.rounding import cures
+from steadyjax._find.rounding.focus import Focus
 from steadyjax._find.rounding.formats import KINDS, OVERFLOW, UNDERFLOW
 from steadyjax._find.rounding.report import RoundingCause, shown
-from steadyjax._find.rounding.search import Focus, Line
+from steadyjax._find.rounding.search import Line
 from steadyjax._find.rounding.spots import NOISE, Spot
 from steadyjax._find.source import Frame
 from steadyjax._find.text import called_by, listed
