@@ -73,20 +73,36 @@ def test_the_guilty_callers_of_a_helper_are_found_among_hundreds(ticks, guilty):
     report = find_rounding(calling_a_helper(gains))(X)
     called_by = re.search(r"called by(.*?)if widened", text(report))[1]
     assert [int(n) - 2 for n in re.findall(r"<string>:(\d+)", called_by)] == guilty
+    assert "perhaps others" not in called_by
     assert ticks["looking closer, with trial"] < 70
 
 
-def test_a_fault_in_every_layer_does_not_take_a_trial_for_each(ticks):
+def test_a_helper_that_is_guilty_at_hundreds_of_lines_says_that_some_were_left():
+    report = find_rounding(calling_a_helper(np.full(300, 1024)))(X)
+    assert re.search(r"called by each of .* and perhaps others", text(report))
+
+
+@pytest.mark.parametrize(
+    ("count", "every", "is_complete"),
+    [(64, 2, True), (200, 40, True), (200, 10, False), (400, 1, False)],
+)
+def test_only_guilty_scopes_are_named_and_counted(ticks, count, every, is_complete):
     def model(x):
         results = []
-        for number in range(200):
+        for number in range(count):
+            gain = 0 if number % every else 1024
             with jax.named_scope(f"layer{number}"):
-                results.append((x + 1024) - 1024)
+                results.append((x + gain) - gain)
         return results
 
-    report = find_rounding(model)(X)
-    assert re.search(r"scope layer0, layer1, .* and 19\d more", text(report))
-    assert ticks["looking closer, with trial"] < 40
+    scopes = re.search(r" scope (.*?)if widened", text(find_rounding(model)(X)))[1]
+    named = [int(number) for number in re.findall(r"layer(\d+)", scopes)]
+    assert named
+    assert not any(number % every for number in named)
+    total = len(named) + int(re.search(r"and (\d+) more", scopes)[1])
+    assert total == count // every if is_complete else total < count // every
+    assert ("perhaps others" not in scopes) == is_complete
+    assert ticks["looking closer, with trial"] < 110
 
 
 def test_the_one_weight_that_overflows_is_found_among_hundreds(ticks):

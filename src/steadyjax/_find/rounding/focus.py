@@ -4,14 +4,18 @@ A helper can have hundreds of callers, and an optimizer's line reads every weigh
 these too are tried in groups.
 """
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from steadyjax._find.rounding.search import MOST_GROUPS, Line, split
 from steadyjax._find.rounding.spots import Spot, grouped
 from steadyjax._find.rounding.trials import Trials
+
+MOST_ALONE = 64  # Up to this many callers or scopes all get a trial of their own.
 
 Suspect = list[Spot]  # Those of one caller, scope or operation.
 
@@ -22,44 +26,64 @@ class Focus:
 
     uses: list[Spot]  # Those of the calls and scopes that explain it.
     spots: list[Spot]  # Those of its worst operation there.
+    # Whether a group that may hold more of these was left unopened.
+    more_callers: bool
+    more_scopes: bool
+
+
+class _Verdict(NamedTuple):
+    guilty: list[Suspect]
+    may_be_more: bool
 
 
 def focus_on(trials: Trials, line: Line) -> Focus:
     depth = max(len(spot.frames) for spot in line.spots)
     scope_depth = max(spot.scopes.count("/") + 1 for spot in line.spots)
-    keys = [partial(_callers, level) for level in range(1, depth + 1)]
-    keys += [partial(_scopes, level) for level in range(1, scope_depth + 1)]
+    levels = [(_callers, level) for level in range(1, depth + 1)]
+    levels += [(_scopes, level) for level in range(1, scope_depth + 1)]
 
     uses = line.spots
-    for key in keys:
-        guilty = _guilty(trials, list(grouped(uses, key).values()))
-        uses = list(chain(*guilty))
-        if len(guilty) > 1:
+    unfinished = set()
+    for key, level in levels:
+        verdict = _verdict(trials, list(grouped(uses, partial(key, level)).values()))
+        uses = list(chain(*verdict.guilty))
+        if verdict.may_be_more:
+            unfinished.add(key)
+        if len(verdict.guilty) > 1:
             break
-    return Focus(uses, _worst(trials, list(grouped(uses, _operation).values())))
+    worst = _worst(trials, list(grouped(uses, _operation).values()))
+    return Focus(uses, worst, _callers in unfinished, _scopes in unfinished)
 
 
-def _guilty(trials: Trials, suspects: Sequence[Suspect]) -> Sequence[Suspect]:
-    """Those with a tenth of the largest error. If most groups have it, those whole."""
+def _verdict(trials: Trials, suspects: list[Suspect]) -> _Verdict:
+    """Those that, when tried alone, have at least a tenth of the worst one's error."""
     if len(suspects) == 1:
-        return suspects
-    errors = _errors(trials, suspects)
-    largest = max(errors.values())
-    guilty = [suspects[i] for g in errors if errors[g] >= largest / 10 for i in g]
-    if len(suspects) <= MOST_GROUPS or len(guilty) > len(suspects) / 2:
-        return guilty
-    return _guilty(trials, guilty)
+        return _Verdict(suspects, may_be_more=False)
+    if len(suspects) <= MOST_ALONE:
+        unopened = {range(len(suspects)): math.inf}
+    else:
+        unopened = _group_errors(trials, suspects)
+
+    errors: dict[int, float] = {}
+    while unopened and len(errors) < MOST_ALONE:
+        group = max(unopened, key=unopened.__getitem__)
+        del unopened[group]
+        errors.update((index, trials.error(suspects[index])) for index in group)
+        enough = max(errors.values()) / 10
+        unopened = {g: error for g, error in unopened.items() if error >= enough}
+    guilty = [suspects[index] for index in sorted(errors) if errors[index] >= enough]
+    return _Verdict(guilty, may_be_more=bool(unopened))
 
 
-def _worst(trials: Trials, suspects: Sequence[Suspect]) -> Suspect:
+def _worst(trials: Trials, suspects: list[Suspect]) -> Suspect:
     while len(suspects) > 1:
-        errors = _errors(trials, suspects)
+        errors = _group_errors(trials, suspects)
         suspects = [suspects[index] for index in max(errors, key=errors.__getitem__)]
     return suspects[0]
 
 
-def _errors(trials: Trials, suspects: Sequence[Suspect]) -> dict[range, float]:
-    """That of each group. Each suspect has a group to itself, if they are few."""
+def _group_errors(trials: Trials, suspects: list[Suspect]) -> dict[range, float]:
+    """Each suspect has a group to itself, if they are few."""
     return {
         group: trials.error(spot for index in group for spot in suspects[index])
         for group in split(range(len(suspects)), MOST_GROUPS)

@@ -61,8 +61,8 @@ def details(
     return {
         "what": list(_what(spot, way, peak)),
         "where": list(_where(line, spot)),
-        "called by": list(_callers(line.frame, focus.uses)),
-        "scope": list(_scopes(focus.uses)),
+        "called by": [*_callers(line.frame, focus.uses), *_others(focus.more_callers)],
+        "scope": [*_scopes(focus.uses), *_others(focus.more_scopes)],
         "if widened": list(_if_widened(errors_left)),
         "usual cure": cures.for_spot(spot, way),
     }
@@ -136,6 +136,11 @@ def _outside(named: Frame, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
 def _scopes(uses: list[Spot]) -> Iterator[str]:
     if scopes := list(dict.fromkeys(spot.scopes for spot in uses if spot.scopes)):
         yield listed(scopes)
+
+
+def _others(may_be_more: bool) -> Iterator[str]:
+    if may_be_more:
+        yield "and perhaps others, which were not tried one by one"
 
 
 def _if_widened(errors_left: list[float]) -> Iterator[str]:
