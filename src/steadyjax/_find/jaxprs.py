@@ -133,7 +133,7 @@ def _flow(eqn: Any, kinds: "_Kinds") -> CondFlow | ScanFlow | None:
     if name == "cond":
         choice, *operands = inputs
         return CondFlow(choice, tuple(body(x, operands) for x in params["branches"]))
-    if name == "scan":
+    if name == "scan" and "jaxpr" in params:
         constant_count, carry_count = _scan_counts(params)
         return ScanFlow(
             body=body(params["jaxpr"], islice(inputs, constant_count)),
