@@ -231,9 +231,9 @@ def print_table() -> None:
         print_gpt2_table()
     print("\n| Program | Time, s | At ten times the length, s | Ratio | Its range |")
     print("|---|--:|--:|--:|--:|")
-    print_scaling("layers of a transformer", seconds_with_depth, 4)
+    print_scaling("layers", seconds_with_depth, 4)
     in_microbatches = partial(seconds_with_depth, in_microbatches=True)
-    print_scaling("layers, in microbatches", in_microbatches, 4)
+    print_scaling("in microbatches", in_microbatches, 4)
     programs = [like_lines, mixed_lines, random_formulas]
     for lines_for, count in [*itertools.product(programs, [30, 100]), (new_shapes, 25)]:
         work = lines_for.__name__.replace("_", " ")
