@@ -175,6 +175,14 @@ def test_layers_with_random_wiring_and_a_few_odd_steps(seed):
     assert_same_results(function)
 
 
+def test_more_layers_do_not_lengthen_the_compiled_program():
+    def shared_weights(switches, x, weights):
+        return chain(switches, x, weights[:1] * len(weights))
+
+    few, many = (compiled(shared_weights, n).executable.as_text() for n in (10, 100))
+    assert few.count(" = ") == many.count(" = ")
+
+
 def mixed_layers(seed, count):
     """Three kinds of layer in no order, and then a backward pass of a sort."""
     kinds = [

@@ -19,9 +19,8 @@ X = np.random.default_rng(0).normal(size=64).astype(np.float16)
 IN_GROUPS = "tried only in groups"
 
 
-def model_of(lines):
+def model_of(lines, **names):
     """`lines[i]` is on line `i + 2`."""
-    names = {}
     exec("\n    ".join(["def model(x):", *lines, "return x"]), names)
     return names["model"]
 
@@ -60,10 +59,8 @@ def calling_a_helper(gains):
     def helper(x, gain):
         return (x + gain) - gain
 
-    names = {"helper": helper, "gains": np.float16(gains)}
     calls = [f"x = helper(x, gains[{i}]) + 2**-10" for i in range(len(gains))]
-    exec("\n    ".join(["def model(x):", *calls, "return x"]), names)
-    return names["model"]
+    return model_of(calls, helper=helper, gains=np.float16(gains))
 
 
 @pytest.mark.parametrize("guilty", [[217], [3, 290]])
@@ -197,7 +194,10 @@ def test_loops_and_sections_give_the_report_of_the_plain_program(monkeypatch, dt
 
     monkeypatch.setattr(parts, "FEWEST_SAVED", 20)
     assert str(find_rounding(training_step, dtype)(*arguments)) == str(plain)
-    assert loops.run.called
+    turns = [turn for call in loops.run.call_args_list for turn in call.args[0].turns]
+    counts = Counter(turn.block for turn in turns).values()
+    # The forward pass has a block that recurs, and so has the backward pass.
+    assert sum(count >= len(layers) - 1 for count in counts) >= 2
 
 
 def accumulating(layers, xs, key):
