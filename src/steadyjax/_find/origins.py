@@ -56,12 +56,12 @@ class Slopes:
 
 
 def call_site(origin: Origin) -> Any:
-    """The innermost instruction outside JAX."""
+    """The innermost instruction outside JAX. To hash its code would read all of it."""
     if origin.traceback is None:
         return None
     for code, instruction in zip(*origin.traceback.raw_frames(), strict=True):
         if not code.co_filename.startswith(JAX_FOLDER):
-            return code, instruction
+            return id(code), instruction
     return id(origin.traceback)
 
 

@@ -71,7 +71,7 @@ def _watching_calls() -> Iterator[dict[Any, set[float]]]:
         for argument in frame.f_locals.values():
             values = argument if isinstance(argument, tuple) else (argument,)
             numbers = [float(x) for x in values if type(x) in (int, float)]
-            passed[caller.f_code, caller.f_lasti].update(numbers)
+            passed[id(caller.f_code), caller.f_lasti].update(numbers)
 
     if sys.getprofile() is not None:  # The user's profiler couldn't be put back.
         yield passed
