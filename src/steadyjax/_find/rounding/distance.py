@@ -1,7 +1,7 @@
 """How far a function's results are from those of its wide twin."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from steadyjax._find.function import is_float
 Results = Mapping[str, Any]
 LONG_ROW = 1000
 PIECE = 2**16  # Entries that fit in a processor's cache.
+SAFE_SUM = 1e-20  # In a larger sum of squares, those that underflow don't count.
 UNLIKE = 0.1  # Two results that are further apart than this have no digit in common.
 
 
@@ -118,22 +119,38 @@ class Reference:
         if name not in self.norms:
             return float(np.count_nonzero(array != expected) / max(array.size, 1))
 
-        with np.errstate(invalid="ignore", over="ignore"):
-            difference = array.astype(expected.dtype, copy=False) - expected
-        distance = _norm(difference)
-        if not math.isfinite(distance):
-            # An infinity on both sides, as in a mask, is right.
-            distance = _norm(np.where(array == expected, 0, difference))
+        distance = without_means = 0.0
+        row_length = expected.shape[-1] if name in self.spreads else 1
+        for difference in _differences(array, expected, row_length):
+            distance = math.hypot(distance, _norm_of_piece(difference))
+            if not math.isfinite(distance):
+                return math.inf
+            if name in self.spreads:
+                difference -= difference.mean(axis=-1, keepdims=True)
+                without_means = math.hypot(without_means, _norm_of_piece(difference))
         if distance == 0:
             return 0.0
-        is_measurable = math.isfinite(distance) and self.norms[name] > 0
-        if not is_measurable:
+        if self.norms[name] == 0:
             return math.inf
         error = distance / self.norms[name]
         if name in self.spreads:
-            difference -= difference.mean(axis=-1, keepdims=True)
-            return max(error, _norm(difference) / self.spreads[name])
+            return max(error, without_means / self.spreads[name])
         return error
+
+
+def _differences(
+    array: np.ndarray, expected: np.ndarray, row_length: int
+) -> Iterator[np.ndarray]:
+    """A few whole rows at a time, so that each entry is fetched from memory once."""
+    rows, expected_rows = (x.reshape(-1, row_length) for x in (array, expected))
+    count = max(1, PIECE // row_length)
+    for start in range(0, len(rows), count):
+        got, wanted = rows[start : start + count], expected_rows[start : start + count]
+        with np.errstate(invalid="ignore", over="ignore"):
+            difference = got.astype(wanted.dtype, copy=False) - wanted
+        if not np.isfinite(difference).all():
+            difference[got == wanted] = 0  # As in a mask, an infinity can be right.
+        yield difference
 
 
 def _norm(array: np.ndarray) -> float:
@@ -143,7 +160,11 @@ def _norm(array: np.ndarray) -> float:
 
 
 def _norm_of_piece(piece: np.ndarray) -> float:
-    sizes = np.abs(piece)
+    entries = np.ravel(np.abs(piece) if np.iscomplexobj(piece) else piece)
+    if SAFE_SUM < (squares := float(np.einsum("i,i", entries, entries))) < math.inf:
+        return math.sqrt(squares)
+
+    sizes = np.abs(entries)
     largest = float(sizes.max(initial=0))
     if largest == 0 or not math.isfinite(largest):
         return largest
