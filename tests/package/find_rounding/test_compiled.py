@@ -365,25 +365,6 @@ def test_no_traced_value_outlives_its_section(monkeypatch):
         assert_same_results(there_and_back)
 
 
-def test_a_section_returns_its_scalars_in_one_stack_for_each_dtype(monkeypatch):
-    monkeypatch.setattr(parts, "FEWEST_SAVED", 1000)
-    monkeypatch.setattr(blocks, "LONGEST", 40)
-
-    def function(switches, x, weights):
-        sizes = []
-        for w in weights:
-            x = x * w + 1
-            sizes.append((x.max(), x.astype(jnp.uint8).min(), x.min() > 0))
-        return sizes, sizes[0][0] + x
-
-    assert_same_results(function)
-    arrays = jax.tree.leaves(compiled(function).executable.out_info)
-    # The one that a later step reads is returned alone.
-    assert [x.shape for x in arrays if x.dtype == jnp.int32].count(()) == 1
-    stacks = [x for x in arrays if x.dtype == jnp.uint8]
-    assert (len(stacks), sum(x.size for x in stacks)) == (2, LAYERS)
-
-
 def test_progress_shows_while_it_compiles(monkeypatch):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_UPDATES", 0.01)

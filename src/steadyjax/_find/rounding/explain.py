@@ -79,7 +79,7 @@ def _causes(
     ways = search.ways(trials, lines)
     errors_left = search.errors_left(trials, lines, tolerance)
     focus = focus_on(trials, lines[0])
-    peak = max(trials.peaks[spot] for spot in focus.spots)
+    peak = trials.peak(focus.spots)
     details = wording.details(lines[0], ways[0], focus, peak, errors_left)
     causes = tuple(
         wording.cause(line, way, details if line is lines[0] else {})

@@ -4,13 +4,13 @@ That is where the layers are, if a training step scans over microbatches.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from jax import lax
 
 from steadyjax._find.program import Variable
-from steadyjax._find.rounding.store import Row, Store
+from steadyjax._find.rounding.store import Store
 from steadyjax._find.steps import Body, CondFlow, ScanFlow, Step, Steps
 
 LONG_BODY = 2000  # Steps. A shorter one is as quick to compile as it is.
@@ -56,23 +56,14 @@ def _cond(
 def _scan(
     flow: ScanFlow, outputs: Sequence[Variable], store: Store, run_body: RunBody
 ) -> None:
-    """Each turn gives thousands of peaks. Those that are in a stack stay in it."""
     program, carried = flow.body.program, len(flow.carry)
-    places: dict[Variable, tuple[int, int | None]] = {}
 
     def turn(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
         inner = store.for_body(flow.body, carry + rows)
         run_body(program, inner)
-        packed = inner.packed(program.outputs[carried:], scalars_only=True)
-        places.update(zip(outputs[carried:], packed.places, strict=True))
-        return inner.read_all(program.outputs[:carried]), packed.arrays
+        results = inner.read_all(program.outputs)
+        return results[:carried], results[carried:]
 
     start, stacks = store.read_all(flow.carry), store.read_all(flow.stacks)
     last, stacked = lax.scan(turn, start, stacks, flow.length, flow.reverse)
-    store.arrays.update(zip(outputs[:carried], last, strict=True))
-    by_row = cache(lambda number: stacked[number].T)
-    for variable, (number, row) in places.items():
-        if row is None:
-            store.arrays[variable] = stacked[number]
-        else:
-            store.rows[variable] = Row(by_row(number), row)
+    store.arrays.update(zip(outputs, last + stacked, strict=True))

@@ -29,7 +29,6 @@ def run(program: Steps, store: Store, true: Any) -> None:
     last_reader: dict[Atom, int] = {}
     for number, part in enumerate(parts):
         last_reader.update((x, number) for step in _steps(part) for x in step.inputs)
-    only_returned = set(program.outputs) - last_reader.keys()
     last_reader.update((atom, len(parts)) for atom in program.outputs)
 
     for number, part in enumerate(parts):
@@ -38,7 +37,7 @@ def run(program: Steps, store: Store, true: Any) -> None:
         if isinstance(part, Loop):
             loops.run(part, store, set(needed_later), true)
         elif isinstance(part, Section):
-            sections.run(part, store, needed_later, only_returned, true)
+            sections.run(part, store, needed_later, true)
         elif isinstance(part, Step):
             flows.run(part, store, partial(run, true=true))
         else:

@@ -124,12 +124,16 @@ def split(whole: range, count: int) -> list[range]:
 
 def ways(trials: Trials, lines: list[Line]) -> list[int]:
     """For each line, whether its error is overflow, underflow or lost digits."""
-    # One run shows, for most programs, that no line's underflow matters.
-    all_underflow = trials.error(trials.spots, UNDERFLOW)
+    # For most programs, two runs show that no line overflows or underflows.
+    spots = [spot for line in lines for spot in line.spots]
+    peak, all_underflow = trials.peak(spots), trials.error(spots, UNDERFLOW)
 
     def way(line: Line) -> int:
         enough = MOST_OF_IT * line.error
-        may_overflow = any(s.is_running or overflows(trials, s) for s in line.spots)
+        may_overflow = any(
+            spot.is_running or peak > float(jnp.finfo(spot.dtype).max)
+            for spot in line.spots
+        )
         if may_overflow and trials.error(line.spots, OVERFLOW) >= enough:
             return OVERFLOW
         if all_underflow >= enough and trials.error(line.spots, UNDERFLOW) >= enough:
@@ -137,10 +141,6 @@ def ways(trials: Trials, lines: list[Line]) -> list[int]:
         return LOST_DIGITS
 
     return list(map(way, lines))
-
-
-def overflows(trials: Trials, spot: Spot) -> bool:
-    return trials.peaks[spot] > float(jnp.finfo(spot.dtype).max)
 
 
 def errors_left(trials: Trials, lines: list[Line], tolerance: float) -> list[float]:

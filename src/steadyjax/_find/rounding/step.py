@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from steadyjax._find.program import Collective, Operation, Widening
 from steadyjax._find.rounding import devices, operations
 from steadyjax._find.rounding.formats import FLOAT32, Formats, bits
 from steadyjax._find.rounding.spots import INTEGER_CAST, NOISE, Spot, spot_at
-from steadyjax._find.rounding.switchboard import Switchboard, Value
+from steadyjax._find.rounding.switchboard import Switchboard, Transposed, Value
 from steadyjax._find.source import Place
 
 
@@ -28,10 +27,10 @@ def operation(
     if op.name in operations.MOVES:
         moved, *indices = inputs
         results = op.widened(widening)(moved.array, *(i.array for i in indices))
-        move = None
+        transposed = None
         if op.name == "transpose":
-            move = partial(lax.transpose, moved.array, op.params["permutation"])
-        return [Value(x, moved.dtype, moved.uncast, place, move) for x in results]
+            transposed = Transposed(moved.array, op.params["permutation"])
+        return [Value(x, moved.dtype, moved.uncast, place, transposed) for x in results]
 
     if operations.is_plain_product(op, board.formats):
         exact = board.applied(op.widened(widening), inputs, place, op.name)

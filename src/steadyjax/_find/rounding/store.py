@@ -72,16 +72,8 @@ class Store:
     def read_all(self, atoms: Sequence[Atom]) -> list[Any]:
         return list(map(self.read, atoms))
 
-    def packed(self, atoms: Sequence[Atom], scalars_only: bool = False) -> Packed:
-        """With `scalars_only`, any larger value is taken out of its stack."""
-
-        def holder(atom: Atom) -> tuple[Any, int | None]:
-            row = self.rows.get(atom)
-            if row is None or (scalars_only and row.stack.ndim > 1):
-                return self.read(atom), None
-            return row
-
-        held = list(map(holder, atoms))
+    def packed(self, atoms: Sequence[Atom]) -> Packed:
+        held = [self.rows.get(atom) or (self.read(atom), None) for atom in atoms]
         distinct = {id(array): array for array, _ in held}
         numbers = {name: number for number, name in enumerate(distinct)}
         places = tuple((numbers[id(array)], row) for array, row in held)

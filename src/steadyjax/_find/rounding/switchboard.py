@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from steadyjax._find.progress import Progress
 from steadyjax._find.rounding.constants import Constants
 from steadyjax._find.rounding.formats import (
     EVERY_WAY,
+    MEASURE,
     DType,
     Formats,
     rounded,
@@ -24,11 +25,22 @@ from steadyjax._find.rounding.formats import (
 from steadyjax._find.rounding.spots import Spot, spot_at
 from steadyjax._find.source import Place
 
-# From the number of a spot to the size of the largest finite value that it rounds.
-Peaks = dict[int, Any]
 # A `cond` copies a value that it skips, so one with more entries than this is rounded
 # in a loop of one turn or none. A long scan over tiny arrays is quicker with a `cond`.
 SMALL = 4096
+LARGE = 2**18
+
+
+class Transposed(NamedTuple):
+    source: Any
+    permutation: Sequence[int]
+
+
+@dataclass
+class Gauge:
+    """The size of the largest finite value so far, at the spots that are measured."""
+
+    peak: Any
 
 
 @dataclass(frozen=True)
@@ -39,11 +51,11 @@ class Value:
     # It is rounded at each use, so that a line answers for the weights that it reads.
     uncast: str | float | None = None
     place: Place | None = None  # Where an uncast value was last moved.
-    move: Callable[[], Any] | None = None  # Traces that move again.
+    transposed: Transposed | None = None  # If that move was a transpose.
 
     def part(self, array: Any) -> "Value":
         """The same value, as one turn of a loop or one device has it."""
-        return replace(self, array=array, move=None)
+        return replace(self, array=array, transposed=None)
 
 
 @dataclass(frozen=True)
@@ -54,12 +66,12 @@ class Switchboard:
     switches: Any  # One for each spot, or None if nothing is to be rounded.
     wide_arrays: Mapping[int, Any]  # For the `id` of each array that is closed over.
     numbers: dict[Spot, int]  # Each spot gets the next switch when it is first met.
-    # Those of each use. To take their maximum now would tie each layer to the last.
-    peaks: dict[int, list[Any]] = field(default_factory=dict)
+    gauge: Gauge
     key: Any = None  # That of the `jax.random.uniform` which we are inside.
 
-    def with_no_peaks(self) -> "Switchboard":
-        return replace(self, peaks={})
+    def starting_from(self, peak: Any) -> "Switchboard":
+        """For a branch or a loop's body, which has to return its peak."""
+        return replace(self, gauge=Gauge(peak))
 
     def switched_off(self) -> "Switchboard":
         return replace(self, switches=None)
@@ -109,21 +121,24 @@ class Switchboard:
         if not spots or self.switches is None:
             return function(*(value.array for value in values))
 
-        def branch(is_casting: bool) -> tuple[Any, Peaks]:
-            board = self.with_no_peaks()
-            # XLA can fold a transpose into a product only inside the same branch.
-            arrays = [value.move() if value.move else value.array for value in values]
-            for index, spot in spots.items():
-                if is_casting:
-                    arrays[index] = board.round(spot, arrays[index])
-                else:
-                    board.record({self._number(spot): _no_peak(arrays[index])})
-            return function(*arrays), board.highest_peaks()
+        switches = {i: self.switches[self._number(spot)] for i, spot in spots.items()}
 
-        switches = [self.switches[self._number(spot)] for spot in spots.values()]
-        is_on = reduce(operator.or_, switches) != 0
-        result, peaks = lax.cond(is_on, partial(branch, True), partial(branch, False))
-        self.record(peaks)
+        def branch(is_casting: bool) -> tuple[Any, Any]:
+            arrays, peak = [], self.gauge.peak
+            for index, value in enumerate(values):
+                # XLA folds a transpose into a product only if nothing is between them.
+                array = value.transposed.source if value.transposed else value.array
+                if is_casting and index in spots:
+                    dtype = spots[index].dtype
+                    array, peak = _round(switches[index], array, None, peak, dtype)
+                if value.transposed:
+                    array = lax.transpose(array, value.transposed.permutation)
+                arrays.append(array)
+            return function(*arrays), peak
+
+        is_on = reduce(operator.or_, switches.values()) != 0
+        cast, uncast = partial(branch, True), partial(branch, False)
+        result, self.gauge.peak = lax.cond(is_on, cast, uncast)
         return result
 
     def round(
@@ -132,25 +147,13 @@ class Switchboard:
         """Put a switch here. `rough` computes the narrow result, if a cast wouldn't."""
         if self.switches is None:
             return exact
-        number = self._number(spot)
-        switch = self.switches[number]
+        switch = self.switches[self._number(spot)]
         narrow = None
         if rough is not None:
             narrow = lax.cond(switch & EVERY_WAY != 0, rough, lambda: exact)
-        result, peak = _round_if_on(switch, exact, narrow, spot.dtype)
-        self.record({number: peak})
+        peak = self.gauge.peak
+        result, self.gauge.peak = _round_if_on(switch, exact, narrow, peak, spot.dtype)
         return result
-
-    def record(self, peaks: Peaks) -> None:
-        """Take these in. Each may have an entry for every turn or device."""
-        for number, sizes in peaks.items():
-            self.peaks.setdefault(number, []).append(sizes)
-
-    def highest_peaks(self) -> Peaks:
-        return {
-            number: reduce(jnp.maximum, map(_highest, each))
-            for number, each in self.peaks.items()
-        }
 
     def _number(self, spot: Spot) -> int:
         return self.numbers.setdefault(spot, len(self.numbers))
@@ -158,38 +161,45 @@ class Switchboard:
 
 @partial(jax.jit, static_argnames="dtype")
 def _round_if_on(
-    switch: Any, exact: Any, narrow: Any | None, dtype: DType
+    switch: Any, exact: Any, narrow: Any | None, peak: Any, dtype: DType
 ) -> tuple[Any, Any]:
-    """The value that the next operation gets, and its peak if the switch is on.
+    """The value that the next operation gets, and the new peak.
 
     XLA doesn't fuse across a branch. Without one, each peak's kernel would repeat all
     the elementwise work before it, and compiling would grow as the square of the lines.
     """
 
-    def on(x: Any) -> tuple[Any, Any]:
-        rough = rounded(x if narrow is None else narrow, dtype)
-        return switched(switch, x, rough, dtype), _peak(x)
+    def on(x: Any, peak: Any) -> tuple[Any, Any]:
+        result, peak = _round(switch, x, narrow, peak, dtype)
+        return result, peak
 
-    off = exact, _no_peak(exact)
     if exact.size <= SMALL:
-        result, peak = lax.cond(switch != 0, lambda: on(exact), lambda: off)
+        result, peak = lax.cond(switch != 0, on, lambda *same: same, exact, peak)
     else:
         _, result, peak = lax.while_loop(
             lambda state: state[0],
-            lambda state: (False, *on(state[1])),
-            (switch != 0, *off),
+            lambda state: (False, *on(*state[1:])),
+            (switch != 0, exact, peak),
         )
     return result, peak
 
 
-def _highest(sizes: Any) -> Any:
-    return jnp.max(sizes, initial=0) if sizes.ndim else sizes
+@partial(jax.jit, static_argnames="dtype")
+def _round(
+    switch: Any, exact: Any, narrow: Any | None, peak: Any, dtype: DType
+) -> tuple[Any, Any]:
+    rough = rounded(exact if narrow is None else narrow, dtype)
+
+    def measured() -> Any:
+        return lax.max(peak, _largest(exact).astype(peak.dtype))
+
+    if exact.size < LARGE:
+        peak = lax.select(switch == MEASURE, measured(), peak)
+    else:
+        peak = lax.cond(switch == MEASURE, measured, lambda: peak)
+    return switched(switch, exact, rough, dtype), peak
 
 
-def _no_peak(x: Any) -> Any:
-    return jnp.zeros((), jnp.finfo(x.dtype).dtype)
-
-
-def _peak(x: Any) -> Any:
+def _largest(x: Any) -> Any:
     sizes = jnp.where(jnp.isfinite(x), abs(x), 0)
     return lax.reduce(sizes, np.zeros((), sizes.dtype), lax.max, range(x.ndim))

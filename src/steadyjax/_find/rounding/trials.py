@@ -17,7 +17,7 @@ from steadyjax._find.rounding.distance import Reference, Results
 from steadyjax._find.rounding.formats import EVERY_WAY, MEASURE, Formats
 from steadyjax._find.rounding.plan import Plan
 from steadyjax._find.rounding.spots import Spot
-from steadyjax._find.rounding.switchboard import Switchboard, Value
+from steadyjax._find.rounding.switchboard import Gauge, Switchboard, Value
 
 
 class Trials:
@@ -39,8 +39,9 @@ class Trials:
         self.closed_over = {i: _widened(x, formats) for i, x in closed_over.items()}
 
         def wide_twin(switches: Any, arguments: Any, closed_over: Any) -> Any:
+            gauge = Gauge(np.zeros((), formats.wide))
             board = Switchboard(
-                formats, constants, progress, switches, closed_over, numbers
+                formats, constants, progress, switches, closed_over, numbers, gauge
             )
             values = [
                 Value(array, value.dtype, value.uncast)
@@ -48,16 +49,10 @@ class Trials:
             ]
             return twin.run(program, values, board)
 
-        measuring = np.full(self.switch_count, MEASURE, np.int32)
+        all_off = np.zeros(self.switch_count, np.int32)
         arrays = self.arguments, self.closed_over
         progress.begin("widening operation")
-        self.compiled = Compiled(wide_twin, measuring, arrays, progress)
-        _, peaks = self.compiled(measuring, *arrays)
-        self.peaks = {
-            spot: max(float(sizes.max(initial=0)) for sizes in peaks[number])
-            for spot, number in self.numbers.items()
-        }
-        # Measuring takes other branches, whose sums may be in another order.
+        self.compiled = Compiled(wide_twin, all_off, arrays, progress)
         self.reference = Reference(self.results([]))
 
     @property
@@ -78,6 +73,13 @@ class Trials:
         """The error if only these spots round, and only in these ways."""
         self.progress.tick()
         return self.reference.error(self._run(self._switches(spots, ways)))
+
+    def peak(self, spots: Iterable[Spot]) -> float:
+        """The size of the largest finite value at these spots, when nothing rounds."""
+        self.progress.tick()
+        switches = self._switches(spots, MEASURE)
+        _, peak = self.compiled(switches, self.arguments, self.closed_over)
+        return float(peak)
 
     def _switches(self, spots: Iterable[Spot], ways: int) -> np.ndarray:
         switches = np.zeros(self.switch_count, np.int32)

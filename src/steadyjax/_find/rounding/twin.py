@@ -3,28 +3,27 @@
 This module follows the calls, loops and devices. `step` does each operation.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from steadyjax._find import jaxprs
 from steadyjax._find import program as ir
 from steadyjax._find.rounding import devices, step
-from steadyjax._find.rounding.switchboard import Peaks, Switchboard, Value
+from steadyjax._find.rounding.switchboard import Switchboard, Value
 from steadyjax._find.source import Place
 
 
 def run(
     program: ir.Program, inputs: Sequence[Value], board: Switchboard
-) -> tuple[list[Any], dict[int, list[Any]]]:
-    """Trace the twin. It gives the results, and the peak of each use of each spot."""
+) -> tuple[list[Any], Any]:
+    """Trace the twin. It gives the results, and the peak of the measured spots."""
     twin = _Twin(board, None)
-    return twin.arrays(twin.program(program, inputs)), board.peaks
+    return twin.arrays(twin.program(program, inputs)), board.gauge.peak
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,11 @@ class _Twin:
     place: Place | None
 
     def apart(
-        self, program: ir.Program, inputs: Sequence[Value]
-    ) -> tuple[list[Any], Peaks]:
+        self, program: ir.Program, inputs: Sequence[Value], peak: Any
+    ) -> tuple[list[Any], Any]:
         """Run a program from which only arrays can be returned, as a loop's body."""
-        twin = replace(self, board=self.board.with_no_peaks())
-        return twin.arrays(twin.program(program, inputs)), twin.board.highest_peaks()
+        twin = replace(self, board=self.board.starting_from(peak))
+        return twin.arrays(twin.program(program, inputs)), twin.board.gauge.peak
 
     def arrays(self, values: Sequence[Value]) -> list[Any]:
         return [self.board.used(v, v.place or self.place, "cast") for v in values]
@@ -86,7 +85,7 @@ class _Twin:
     def combiner(self, program: ir.Program, *scalars: Any) -> list[Any]:
         """Run the function that a scatter or a reduction holds, with no rounding."""
         twin = replace(self, board=self.board.switched_off())
-        return twin.apart(program, [Value(x, x.dtype) for x in scalars])[0]
+        return twin.apart(program, [Value(x, x.dtype) for x in scalars], None)[0]
 
     def called(self, call: ir.Call, inputs: list[Value]) -> list[Value]:
         if call.origin.function != "_uniform":
@@ -97,14 +96,8 @@ class _Twin:
     def cond(self, cond: ir.Cond, inputs: list[Value]) -> list[Value]:
         choice, *operands = inputs
         branches = [partial(self.apart, body, operands) for body in cond.branches]
-        no_peaks = _no_peaks(*branches)
-
-        def take(branch: Callable[[], Any]) -> tuple[list[Any], Peaks]:
-            results, peaks = branch()
-            return results, no_peaks | peaks
-
-        results, peaks = lax.switch(choice.array, [partial(take, b) for b in branches])
-        self.board.record(peaks)
+        gauge = self.board.gauge
+        results, gauge.peak = lax.switch(choice.array, branches, gauge.peak)
         return _values(results, cond)
 
     def scan(self, scan: ir.Scan, inputs: list[Value]) -> list[Value]:
@@ -112,17 +105,18 @@ class _Twin:
         first = inputs[scan.constant_count :][: scan.carry_count]
         stacks = inputs[scan.constant_count + scan.carry_count :]
 
-        def turn(carry: list[Any], rows: list[Any]) -> tuple[Any, Any]:
+        def turn(state: Any, rows: list[Any]) -> tuple[Any, Any]:
+            carry, peak = state
             operands = constants + _like(first, carry)
             operands += [v.part(x) for v, x in zip(stacks, rows, strict=True)]
-            results, peaks = self.apart(scan.body, operands)
-            return results[: scan.carry_count], (results[scan.carry_count :], peaks)
+            results, peak = self.apart(scan.body, operands, peak)
+            return (results[: scan.carry_count], peak), results[scan.carry_count :]
 
+        start, gauge = self.arrays(first), self.board.gauge
         xs = [stack.array for stack in stacks]
-        last, (ys, peaks) = lax.scan(
-            turn, self.arrays(first), xs, scan.length, scan.reverse
+        (last, gauge.peak), ys = lax.scan(
+            turn, (start, gauge.peak), xs, scan.length, scan.reverse
         )
-        self.board.record(peaks)
         return _values(last + ys, scan)
 
     def loop(self, loop: ir.While, inputs: list[Value]) -> list[Value]:
@@ -130,44 +124,37 @@ class _Twin:
         body_constants = inputs[loop.test_constant_count :][: loop.body_constant_count]
         first = inputs[loop.test_constant_count + loop.body_constant_count :]
 
-        def test(carry: list[Any]) -> tuple[Any, Peaks]:
-            (goes_on,), peaks = self.apart(
-                loop.test, test_constants + _like(first, carry)
-            )
-            return goes_on, peaks
-
-        def body(carry: list[Any]) -> tuple[list[Any], Peaks]:
-            return self.apart(loop.body, body_constants + _like(first, carry))
+        def test(carry: list[Any], peak: Any) -> tuple[Any, Any]:
+            operands = test_constants + _like(first, carry)
+            (goes_on,), peak = self.apart(loop.test, operands, peak)
+            return goes_on, peak
 
         def turn(state: Any) -> Any:
-            carry, peaks = state
-            goes_on, test_peaks = test(carry)
-            new_carry, body_peaks = body(carry)
+            carry, peak = state
+            goes_on, peak = test(carry, peak)
+            operands = body_constants + _like(first, carry)
+            new_carry, peak = self.apart(loop.body, operands, peak)
             # Under `vmap` the test has an entry for each example.
-            chosen = jax.tree.map(partial(_where, goes_on), new_carry, carry)
-            return chosen, jax.tree.map(jnp.maximum, peaks, test_peaks | body_peaks)
+            return jax.tree.map(partial(_where, goes_on), new_carry, carry), peak
 
-        start = self.arrays(first)
-        last, peaks = lax.while_loop(
-            lambda state: test(state[0])[0].any(),
-            turn,
-            (start, _no_peaks(partial(test, start), partial(body, start))),
+        start, gauge = self.arrays(first), self.board.gauge
+        last, gauge.peak = lax.while_loop(
+            lambda state: test(*state)[0].any(), turn, (start, gauge.peak)
         )
-        self.board.record(peaks)
         return _values(last, loop)
 
     def mapped(self, mapped: ir.Mapped, inputs: list[Value]) -> list[Value]:
-        def on_one_device() -> tuple[list[Any], Peaks]:
+        def on_one_device() -> tuple[list[Any], Any]:
             shares = [
                 value.part(devices.share(value.array, partition))
                 for value, partition in zip(
                     inputs, mapped.input_partitions, strict=True
                 )
             ]
-            return self.apart(mapped.body, shares)
+            return self.apart(mapped.body, shares, self.board.gauge.peak)
 
         results, peaks = devices.on_each(on_one_device, mapped.axis_sizes)
-        self.board.record(peaks)
+        self.board.gauge.peak = peaks.max()
         wholes = [
             devices.joined(parts, partition, mapped.axis_sizes)
             for parts, partition in zip(results, mapped.output_partitions, strict=True)
@@ -182,12 +169,6 @@ def _values(arrays: Sequence[Any], equation: ir.Equation) -> list[Value]:
 
 def _like(values: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
     return [Value(x, value.dtype) for value, x in zip(values, arrays, strict=True)]
-
-
-def _no_peaks(*bodies: Callable[[], tuple[Any, Peaks]]) -> Peaks:
-    """A zero for each spot of these, for a branch or a loop that doesn't run."""
-    peaks = [jax.eval_shape(body)[1] for body in bodies]
-    return {n: jnp.zeros((), x.dtype) for each in peaks for n, x in each.items()}
 
 
 def _where(goes_on: Any, new: Any, old: Any) -> Any:
