@@ -31,7 +31,7 @@ class _State(NamedTuple):
     stacks: list[Any]  # One for each bank.
 
 
-def run(loop: Loop, store: Store, needed_later: set[Atom], true: Any) -> None:
+def run(loop: Loop, store: Store, needed_later: set[Atom]) -> None:
     """Add to the store those of its results that are needed later."""
     banks = Banks(loop.turns, needed_later)
     blocks: dict[int, list[Turn]] = {}
@@ -59,7 +59,8 @@ def run(loop: Loop, store: Store, needed_later: set[Atom], true: Any) -> None:
             return [jnp.zeros(bank.shape, bank.dtype) for bank in written.values()]
 
         # XLA writes to a bank in place only if it can tell that all reading is over.
-        values = lax.cond(true, always, never)
+        # The test names the turn, or XLA would hoist the block and run it each round.
+        values = lax.cond(state.next_turn < len(loop.turns), always, never)
         stacks = banks.updated(state.stacks, turns, number, values)
         return _State(state.next_turn + 1, stacks)
 

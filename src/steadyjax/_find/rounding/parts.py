@@ -35,7 +35,7 @@ def run(program: Steps, store: Store, true: Any) -> None:
         made = (variable for step in _steps(part) for variable in step.outputs)
         needed_later = [x for x in made if last_reader.get(x, number) > number]
         if isinstance(part, Loop):
-            loops.run(part, store, set(needed_later), true)
+            loops.run(part, store, set(needed_later))
         elif isinstance(part, Section):
             sections.run(part, store, needed_later, true)
         elif isinstance(part, Step):
