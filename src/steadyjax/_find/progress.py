@@ -9,10 +9,14 @@ from typing import TypeVar
 Result = TypeVar("Result")
 QUIET_SECONDS = 5.0
 SECONDS_BETWEEN_UPDATES = 1.0
+SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
 class Progress:
-    """Call `tick` for each piece of work. A short run prints nothing."""
+    """Call `tick` for each piece of work. A short run prints nothing.
+
+    A terminal or a notebook gets one line, which is rewritten. A log gets a few.
+    """
 
     def __init__(self, tool: str) -> None:
         self.tool = tool
@@ -49,9 +53,17 @@ class Progress:
     def _update(self, done: str) -> None:
         now = time.monotonic()
         if now >= self.next_update:
-            self.next_update = now + SECONDS_BETWEEN_UPDATES
+            gap = SECONDS_BETWEEN_UPDATES if _is_screen() else SECONDS_BETWEEN_LOG_LINES
+            self.next_update = now + gap
             self._show(f"{self.tool}: {done}, after {now - self.start:.0f} s")
 
     def _show(self, text: str) -> None:
-        self.width = max(self.width, len(text))
-        print(text.ljust(self.width), end="\r", file=sys.stderr, flush=True)
+        if _is_screen():
+            self.width = max(self.width, len(text))
+            print(text.ljust(self.width), end="\r", file=sys.stderr, flush=True)
+        else:
+            print(text, file=sys.stderr, flush=True)
+
+
+def _is_screen() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
