@@ -327,6 +327,22 @@ def test_a_loop_copies_small_weights_but_not_large_ones(monkeypatch):
     assert (3,) not in copies_in_loops(function)
 
 
+@cpu_only("reads what the CPU's compiler made")
+def test_a_block_with_one_turn_is_not_run_on_every_round_of_the_loop():
+    def odd_one_in_the_middle(switches, x, weights):
+        for number, kind in enumerate(np.random.default_rng(0).integers(2, size=30)):
+            x = (x * 3 + 1) ^ x if kind else lax.rev(x, [0]) * x - 5
+            if number == 15:
+                w = jnp.outer(weights[0], weights[1])
+                x = x + lax.cummax(lax.sort(lax.clamp(0, w.T, 500)) @ w, 0).sum(0)
+        return x
+
+    computations = compiled(odd_one_in_the_middle).executable.as_text().split("\n\n")
+    one_round = max(computations, key=lambda text: text.count(" while("))
+    assert one_round.count(" while(") > 3
+    assert " conditional(" not in one_round
+
+
 def test_a_loop_keeps_only_the_turns_that_are_read_later():
     def one_tap(switches, x, weights):
         states = [jnp.tile(x, 10_000)]

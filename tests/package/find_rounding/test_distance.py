@@ -43,3 +43,21 @@ def test_a_bad_entry_in_any_piece_is_an_infinite_error(index, bad):
     exact, rough = results()
     rough.flat[index] = bad
     assert error(exact, rough) == np.inf
+
+
+@pytest.mark.parametrize("index", [0, -1])
+def test_an_infinity_is_right_only_where_the_wide_result_has_the_same(index):
+    exact, rough = results()
+    exact.flat[index] = rough.flat[index] = 0
+    unmasked = error(exact, rough)
+    exact.flat[index] = rough.flat[index] = -np.inf
+    assert error(exact, rough) == pytest.approx(unmasked, rel=1e-4)
+    for wrong in np.inf, -1e30:
+        rough.flat[index] = wrong
+        assert error(exact, rough) == np.inf
+
+
+def test_both_parts_of_a_complex_result_count():
+    exact, rough = results()
+    pair = exact + 1j * exact, exact + 1j * rough
+    assert error(*pair) == pytest.approx(relative(*np.complex128(pair)), rel=1e-4)

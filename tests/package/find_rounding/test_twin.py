@@ -3,6 +3,8 @@
 With every switch off it must give the first, and with every switch on the second.
 """
 
+from contextlib import contextmanager
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,12 +78,17 @@ SINGLE = {
 }
 
 
-def switches_off_and_on(f, x):
-    invocation = Invocation(f, (x,), {}, counts=is_comparable)
-    plan = make_plan(invocation, None)
+@contextmanager
+def trials_of(f, *args, cast_to=None):
+    invocation = Invocation(f, args, {}, counts=is_comparable)
+    plan = make_plan(invocation, cast_to)
     constants = Constants(invocation, plan.formats)
     with available(plan.formats.wide):
-        trials = Trials(plan, constants, Progress("test"))
+        yield Trials(plan, constants, Progress("test"))
+
+
+def switches_off_and_on(f, x):
+    with trials_of(f, x) as trials:
         return trials.results([])["result"], trials.results(trials.spots)["result"]
 
 
@@ -134,3 +141,66 @@ def test_large_arrays_are_rounded_as_small_ones_are(name, monkeypatch):
         switchboard, "_round_if_on", switchboard._round_if_on.__wrapped__
     )
     np.testing.assert_array_equal(switches_off_and_on(f, x), as_small)
+
+
+def spike(x):
+    """Its product is far above its result, and its sum is above that."""
+    return ((x * 64) + 4096) / 8192
+
+
+def spike_in_the_middle_turn(x):
+    rows = jnp.stack([x / 4, x, x / 2])
+    return lax.scan(lambda _, row: (None, spike(row)), None, rows)[1]
+
+
+def spike_in_a_test(x):
+    return lax.while_loop(lambda x: spike(x).max() > 0.505, lambda x: x / 4, x)
+
+
+def spike_on_two_devices(x):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "rows")
+    return jax.shard_map(
+        spike, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows")
+    )(x)
+
+
+SPIKES = {
+    "plain": spike,
+    "scan": spike_in_the_middle_turn,
+    "before a scan": lambda x: lax.scan(lambda c, y: (c - y, c), spike(x), x)[0],
+    "loop's body": lambda x: lax.while_loop(lambda x: x.max() > 1, spike, x),
+    "loop's test": spike_in_a_test,
+    "cond": lambda x: lax.cond(x[0, 0] > 0, spike, lambda x: spike(x + 9), x),
+    "large": lambda x: spike(jnp.tile(x, switchboard.LARGE // x.size)),
+    "masked": lambda x: spike(jnp.pad(x, 1, constant_values=-np.inf)),
+    "collective": spike_on_two_devices,
+    "collective, reversed": lambda x: spike_on_two_devices(x[::-1]),
+}
+
+
+@pytest.mark.parametrize("name", [with_marks(name) for name in SPIKES])
+def test_the_peak_is_the_largest_finite_value_at_the_chosen_spots(name):
+    x = jnp.asarray(X, jnp.bfloat16)
+    with trials_of(SPIKES[name], x) as trials:
+        products = [spot for spot in trials.spots if spot.operation == "mul"]
+        assert trials.peak(products) == 64 * float(x.max())
+        assert trials.peak(trials.spots) == 64 * float(x.max()) + 4096
+        assert trials.peak([]) == 0
+
+
+def test_a_transposed_weight_is_rounded_and_measured():
+    rng = np.random.default_rng(0)
+    w, x = np.float32(rng.normal(size=(5, 3))), np.eye(3, dtype=np.float32)
+    with trials_of(lambda w, x: x @ w.T, w, x, cast_to=np.dtype("float16")) as trials:
+        weights = [spot for spot in trials.spots if spot.operand == "the argument w"]
+        assert trials.peak(weights) == abs(w).max()
+        results = trials.results(weights)["result"]
+    np.testing.assert_array_equal(results, np.float16(w).T)
+
+
+@cpu_only("measures what the CPU's compiler made")
+def test_a_trial_has_room_for_one_rounded_copy_of_a_transposed_weight():
+    w, x = np.ones((8192, 256), np.float32), np.ones((4, 256), np.float32)
+    with trials_of(lambda w, x: x @ w.T, w, x, cast_to=np.dtype("float16")) as trials:
+        memory = trials.compiled.executable.memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * w.nbytes

@@ -18,7 +18,7 @@ OVERFLOW = 1
 UNDERFLOW = 2
 LOST_DIGITS = 4
 EVERY_WAY = OVERFLOW | UNDERFLOW | LOST_DIGITS
-MEASURE = 8  # This bit rounds nothing, but has the size of the entries recorded.
+MEASURE = 8  # This setting rounds nothing, but has the largest entry recorded.
 KINDS = {OVERFLOW: "overflow", UNDERFLOW: "underflow", LOST_DIGITS: "lost digits"}
 
 

@@ -28,10 +28,13 @@ from steadyjax._find.source import Place
 # A `cond` copies a value that it skips, so one with more entries than this is rounded
 # in a loop of one turn or none. A long scan over tiny arrays is quicker with a `cond`.
 SMALL = 4096
+# From this many entries, it pays to compile a branch that skips finding the peak.
 LARGE = 2**18
 
 
 class Transposed(NamedTuple):
+    """How a value was made from another."""
+
     source: Any
     permutation: Sequence[int]
 
@@ -130,7 +133,7 @@ class Switchboard:
                 array = value.transposed.source if value.transposed else value.array
                 if is_casting and index in spots:
                     dtype = spots[index].dtype
-                    array, peak = _round(switches[index], array, None, peak, dtype)
+                    array, peak = _round(switches[index], array, peak, None, dtype)
                 if value.transposed:
                     array = lax.transpose(array, value.transposed.permutation)
                 arrays.append(array)
@@ -152,7 +155,7 @@ class Switchboard:
         if rough is not None:
             narrow = lax.cond(switch & EVERY_WAY != 0, rough, lambda: exact)
         peak = self.gauge.peak
-        result, self.gauge.peak = _round_if_on(switch, exact, narrow, peak, spot.dtype)
+        result, self.gauge.peak = _round_if_on(switch, exact, peak, narrow, spot.dtype)
         return result
 
     def _number(self, spot: Spot) -> int:
@@ -161,33 +164,30 @@ class Switchboard:
 
 @partial(jax.jit, static_argnames="dtype")
 def _round_if_on(
-    switch: Any, exact: Any, narrow: Any | None, peak: Any, dtype: DType
+    switch: Any, exact: Any, peak: Any, narrow: Any | None, dtype: DType
 ) -> tuple[Any, Any]:
     """The value that the next operation gets, and the new peak.
 
     XLA doesn't fuse across a branch. Without one, each peak's kernel would repeat all
     the elementwise work before it, and compiling would grow as the square of the lines.
     """
-
-    def on(x: Any, peak: Any) -> tuple[Any, Any]:
-        result, peak = _round(switch, x, narrow, peak, dtype)
-        return result, peak
-
+    on = partial(_round, switch, narrow=narrow, dtype=dtype)
     if exact.size <= SMALL:
         result, peak = lax.cond(switch != 0, on, lambda *same: same, exact, peak)
     else:
-        _, result, peak = lax.while_loop(
+        _, (result, peak) = lax.while_loop(
             lambda state: state[0],
-            lambda state: (False, *on(*state[1:])),
-            (switch != 0, exact, peak),
+            lambda state: (False, on(*state[1])),
+            (switch != 0, (exact, peak)),
         )
     return result, peak
 
 
 @partial(jax.jit, static_argnames="dtype")
 def _round(
-    switch: Any, exact: Any, narrow: Any | None, peak: Any, dtype: DType
+    switch: Any, exact: Any, peak: Any, narrow: Any | None, dtype: DType
 ) -> tuple[Any, Any]:
+    """Round in the ways that the switch says, or else measure if it says that."""
     rough = rounded(exact if narrow is None else narrow, dtype)
 
     def measured() -> Any:
