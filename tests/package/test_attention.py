@@ -391,3 +391,14 @@ Q, K, V, _ = inputs()
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         attention(**{"query": Q, "key": K, "value": V} | arguments)
+
+
+def test_an_export_may_have_a_symbolic_batch_but_not_a_symbolic_length():
+    def exported(shape):
+        spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.float32)
+        return jax.export.export(jax.jit(lambda x: attention(x, x, x)))(spec)
+
+    x = np.random.default_rng(0).normal(size=(3, 16, 2, 8)).astype(np.float32)
+    assert_close(exported("batch, 16, 2, 8").call(x), attention(x, x, x))
+    with pytest.raises(ValueError, match=r"symbolic length n .* fixed length"):
+        exported("1, n, 2, 8")

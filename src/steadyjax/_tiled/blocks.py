@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.errors import InconclusiveDimensionOperation
 
 State = TypeVar("State")
 Index = Array | int
@@ -47,7 +48,13 @@ class Blocks(NamedTuple):
         """Share the length out evenly, so that 513 doesn't cost two blocks of 512."""
         even = ceil_div(length, ceil_div(length, largest))
         aligned = 8 * ceil_div(even, 8)  # Matrix units work in multiples of 8.
-        return cls(length, min(aligned, largest, length))
+        try:
+            return cls(length, min(aligned, largest, length))
+        except InconclusiveDimensionOperation as error:
+            raise ValueError(
+                f"steadyjax can't cut the symbolic length {length} into blocks. Export "
+                "with a fixed length."
+            ) from error
 
     @property
     def number(self) -> int:
