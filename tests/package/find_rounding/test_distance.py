@@ -37,6 +37,25 @@ def test_rows_far_from_zero_are_compared_without_their_means():
     np.testing.assert_array_equal(pair, results(offset=-100))
 
 
+def test_masked_entries_are_left_out_of_a_rows_mean():
+    pair = results(offset=-100)
+    lengths = np.linspace(0, SHAPE[1], SHAPE[0])[:, None]  # From none to all.
+    is_masked = np.arange(SHAPE[1]) >= lengths
+    wide = [np.ma.array(np.float64(each), mask=is_masked) for each in pair]
+    centred = [(each - each.mean(axis=-1)[:, None]).compressed() for each in wide]
+    masked = np.where(is_masked, -np.inf, pair)
+    assert error(*masked) == pytest.approx(relative(*centred), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("offset", "scale", "loses_its_mean"),
+    [(3000, 1, True), (200, 0.001, True), (3000, 0.001, False), (10**5, 1, False)],
+)
+def test_a_row_that_is_all_but_constant_keeps_its_mean(offset, scale, loses_its_mean):
+    exact, _ = results(scale, offset)
+    assert bool(Reference({"y": exact}).spreads) == loses_its_mean
+
+
 @pytest.mark.parametrize("index", [0, -1])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_entry_in_any_piece_is_an_infinite_error(index, bad):

@@ -14,6 +14,10 @@ Results = Mapping[str, Any]
 LONG_ROW = 1000
 PIECE = 2**16  # Entries that fit in a processor's cache.
 SAFE_SUM = 1e-20  # In a larger sum of squares, those that underflow don't count.
+# The most that a row's mean may exceed its spread. Beyond that, it is meant to be
+# constant. The limit is higher if the spread is enough to matter to a softmax.
+FARTHEST, FARTHEST_LOGITS = 300, 10_000
+SPREAD_OF_LOGITS = 0.1
 UNLIKE = 0.1  # Two results that are further apart than this have no digit in common.
 
 
@@ -96,15 +100,13 @@ class Reference:
         that ruins those is small beside 100.
         """
         array = self.arrays[name]
-        if (
-            array.ndim == 0
-            or array.shape[-1] < LONG_ROW
-            or not np.isfinite(array).all()
-        ):
+        if array.ndim == 0 or array.shape[-1] < LONG_ROW:
             return None
-        spread = _norm(array - array.mean(axis=-1, keepdims=True))
-        # With even less spread than this, the rows are meant to be constant.
-        return spread if 3 * spread < self.norms[name] < 300 * spread else None
+        pieces = _pieces(array, array.shape[-1])
+        spread = math.hypot(*(_norm_without_means(rows, rows) for rows in pieces))
+        like_logits = self._size(name, spread) > SPREAD_OF_LOGITS
+        farthest = FARTHEST_LOGITS if like_logits else FARTHEST
+        return spread if 3 * spread < self.norms[name] < farthest * spread else None
 
     def _largest(self, name: str) -> float:
         sizes = np.abs(self.arrays[name])
@@ -121,13 +123,15 @@ class Reference:
 
         distance = without_means = 0.0
         row_length = expected.shape[-1] if name in self.spreads else 1
-        for difference in _differences(array, expected, row_length):
+        pieces = (_pieces(each, row_length) for each in (array, expected))
+        for got, wanted in zip(*pieces, strict=True):
+            difference = _difference(got, wanted)
             distance = math.hypot(distance, _norm_of_piece(difference))
             if not math.isfinite(distance):
                 return math.inf
             if name in self.spreads:
-                difference -= difference.mean(axis=-1, keepdims=True)
-                without_means = math.hypot(without_means, _norm_of_piece(difference))
+                piece = _norm_without_means(difference, wanted)
+                without_means = math.hypot(without_means, piece)
         if distance == 0:
             return 0.0
         if self.norms[name] == 0:
@@ -138,19 +142,28 @@ class Reference:
         return error
 
 
-def _differences(
-    array: np.ndarray, expected: np.ndarray, row_length: int
-) -> Iterator[np.ndarray]:
+def _pieces(array: np.ndarray, row_length: int) -> Iterator[np.ndarray]:
     """A few whole rows at a time, so that each entry is fetched from memory once."""
-    rows, expected_rows = (x.reshape(-1, row_length) for x in (array, expected))
-    count = max(1, PIECE // row_length)
-    for start in range(0, len(rows), count):
-        got, wanted = rows[start : start + count], expected_rows[start : start + count]
-        with np.errstate(invalid="ignore", over="ignore"):
-            difference = got.astype(wanted.dtype, copy=False) - wanted
-        if not np.isfinite(difference).all():
-            difference[got == wanted] = 0  # As in a mask, an infinity can be right.
-        yield difference
+    rows, count = array.reshape(-1, row_length), max(1, PIECE // row_length)
+    return (rows[start : start + count] for start in range(0, len(rows), count))
+
+
+def _difference(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        difference: np.ndarray = got.astype(wanted.dtype, copy=False) - wanted
+    if not np.isfinite(difference).all():
+        difference[got == wanted] = 0  # As in a mask, an infinity can be right.
+    return difference
+
+
+def _norm_without_means(rows: np.ndarray, wide_rows: np.ndarray) -> float:
+    """It leaves out each entry that the wide result masks with an infinity."""
+    kept = np.isfinite(wide_rows)
+    if kept.all():
+        return _norm_of_piece(rows - rows.mean(axis=-1, keepdims=True))
+    counts = np.maximum(kept.sum(axis=-1, keepdims=True), 1)
+    means = rows.sum(axis=-1, keepdims=True, where=kept) / counts
+    return _norm_of_piece((rows - means)[kept])
 
 
 def _norm(array: np.ndarray) -> float:
