@@ -120,6 +120,44 @@ def test_an_update_that_is_rounded_away_is_noted(rate, is_lost):
     assert report.ok and ("it builds up" in text(report)) == is_lost
 
 
+def test_a_result_above_the_tolerance_is_not_said_to_have_a_small_error():
+    def small_step(weights):
+        return (weights + 300) - 300 + 0.01
+
+    report = find_rounding(small_step)(np.float16(normal(size=64)))
+    assert not report.ok and "it builds up" not in text(report)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "entries"),
+    [
+        (jnp.sum, [200] * 400),
+        (lambda x: x.sum(), [200] * 400),
+        (jnp.prod, [200] * 3),
+        (jnp.var, [700, 0]),
+        (jnp.linalg.norm, [200] * 2),
+    ],
+)
+def test_a_cast_inside_jax_gets_a_cure_that_works(reduce, entries):
+    def share(x):
+        return x / reduce(x)
+
+    x = jnp.float16(entries)
+    report = text(find_rounding(share)(x))
+    assert "Give it float32" in report and "drop the cast" not in report
+    assert find_rounding(lambda x: x / reduce(jnp.float32(x)))(x).ok
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("bfloat16", 100), ("float16", 1500)])
+def test_a_mask_does_not_hide_ruined_logits(dtype, offset):
+    def logits(x):
+        x = x - offset  # guilty
+        return jnp.where(jnp.tri(8, 2000, 1200, dtype=bool), x, -jnp.inf)
+
+    x = np.float32(normal(size=(8, 2000)))
+    assert first_cause(logits, x, dtype=dtype).kind == "lost digits"
+
+
 def test_adams_first_step_comes_with_a_warning():
     def step(grads):
         adam = optax.adam(0.1)

@@ -12,9 +12,9 @@ SAMPLING = Cure(
 PRECISION = Cure('Ask for precision="highest" in this product.', book.MATMUL_PRECISION)
 LOGS = Cure("Work with the logs of these numbers.", book.ADDING_LOGS)
 REARRANGE = Cure(
-    "Rearrange the formula so that it doesn't subtract nearly equal numbers, or add "
-    "small ones to a large one. Common cures are to subtract the mean first, or to use "
-    "log1p, expm1 or log_sigmoid.",
+    "Rearrange the formula so that it doesn't subtract nearly equal numbers, add small "
+    "ones to a large one, or take the sine of a large angle. Common cures are to "
+    "subtract the mean first, or to use log1p, expm1 or log_sigmoid.",
     book.ROUNDING_OR_BUG,
 )
 LOSS_SCALE = Cure("Scale the loss, or use bfloat16.", book.DYNAMIC_SCALING)
@@ -44,6 +44,10 @@ CAST = Cure(
     "an optimiser's state, store it in float32.",
     book.RANGE,
 )
+REDUCTION = Cure(
+    "This function casts its result to the dtype of its input. Give it float32.",
+    book.RANGE,
+)
 CONSTANT = Cure(
     "A Python number takes the dtype of the array that it meets. Keep that array in "
     "float32.",
@@ -53,6 +57,8 @@ UNCAST = Cure("Leave this out of the cast, and use it in float32.", book.RANGE)
 WIDEN = Cure("Compute this line in float32.", book.RANGE)
 
 MULTIPLICATIONS = {"mul", "square", "integer_pow"}
+# These work in float32, with casts of their own.
+REDUCTIONS = {"sum", "prod", "mean", "var", "std", "norm"}
 SUMS = {
     "add",
     "sub",
@@ -91,5 +97,6 @@ def _cure(spot: Spot, way: int) -> Cure:
     if spot.operation in ("iota", INTEGER_CAST):
         return POSITIONS
     if spot.operation == "convert_element_type":
-        return CAST
+        function = (spot.library_function or "").lstrip("_")
+        return REDUCTION if function in REDUCTIONS and not spot.backward else CAST
     return TOTAL if spot.operation in SUMS else WIDEN

@@ -37,7 +37,8 @@ def explain(
     error = max(errors.values(), default=0.0)
     modelled_error = reference.error(modelled)
     arguments = [np.asarray(a) for a in trials.arguments if a.dtype == wide]
-    updates = list(spoiled_updates(arguments, real or {}, reference))
+    spoiled_names = spoiled_updates(arguments, real or {}, reference)
+    updates = [name for name in spoiled_names if errors[name] <= tolerance]
     del modelled, actual
 
     remarks = [
