@@ -174,13 +174,14 @@ def _round_if_on(
     on = partial(_round, switch, narrow=narrow, dtype=dtype)
     if exact.size <= SMALL:
         result, peak = lax.cond(switch != 0, on, lambda *same: same, exact, peak)
-    else:
-        _, (result, peak) = lax.while_loop(
-            lambda state: state[0],
-            lambda state: (False, on(*state[1])),
-            (switch != 0, (exact, peak)),
-        )
-    return result, peak
+        return result, peak
+    # One value that passed through all these loops would cost XLA time and memory.
+    _, (result, own_peak) = lax.while_loop(
+        lambda state: state[0],
+        lambda state: (False, on(*state[1])),
+        (switch != 0, (exact, jnp.zeros_like(peak))),
+    )
+    return result, lax.max(peak, own_peak)
 
 
 @partial(jax.jit, static_argnames="dtype")
