@@ -3,6 +3,7 @@
 With every switch off it must give the first, and with every switch on the second.
 """
 
+import re
 from contextlib import contextmanager
 
 import jax
@@ -204,3 +205,60 @@ def test_a_trial_has_room_for_one_rounded_copy_of_a_transposed_weight():
     with trials_of(lambda w, x: x @ w.T, w, x, cast_to=np.dtype("float16")) as trials:
         memory = trials.compiled.executable.memory_analysis()
     assert memory.temp_size_in_bytes < 2 * w.nbytes
+
+
+# The layouts, the shapes of the images and the kernel, and the other settings.
+CONVOLUTIONS = {
+    "Flax's": (("NHWC", "HWIO", "NHWC"), (2, 7, 6, 4), (3, 2, 4, 5), {}),
+    "PyTorch's": (("NCHW", "OIHW", "NCHW"), (2, 4, 7, 6), (5, 4, 3, 2), {}),
+    "shuffled": (("WCNH", "IWOH", "CHWN"), (6, 4, 2, 7), (4, 2, 5, 3), {}),
+    "one axis": (("NCH", "OIH", "NCH"), (2, 4, 7), (5, 4, 3), {}),
+    "three axes": (("NCHWD", "OIHWD", "NCHWD"), (2, 3, 5, 4, 6), (4, 3, 3, 2, 1), {}),
+    "depthwise": (
+        *(("NHWC", "HWIO", "NHWC"), (2, 7, 6, 4), (3, 2, 1, 8)),
+        {"feature_group_count": 4},
+    ),
+    "dilated": (
+        *(("NCHW", "OIHW", "NCHW"), (2, 4, 7, 6), (5, 4, 3, 2)),
+        {"lhs_dilation": (1, 2), "rhs_dilation": (2, 1)},
+    ),
+}
+
+
+def convolution_gradient(name, dtype):
+    layouts, *shapes, settings = CONVOLUTIONS[name]
+    axes = len(shapes[0]) - 2
+    strides, padding = (2, 1, 1)[:axes], [(1, 2)] * axes
+
+    def loss(arrays):
+        y = lax.conv_general_dilated(
+            *arrays, strides, padding, dimension_numbers=layouts, **settings
+        )
+        return (y * y).sum()
+
+    def gradient(arrays):
+        return jnp.concatenate([each.ravel() for each in jax.grad(loss)(arrays)])
+
+    rng = np.random.default_rng(0)
+    return gradient, [jnp.asarray(rng.normal(size=shape), dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_and_its_gradient_in_any_layout(name):
+    f, arrays = convolution_gradient(name, jnp.bfloat16)
+    off, on = switches_off_and_on(f, arrays)
+    with jax.default_matmul_precision("highest"):
+        wide = jax.jit(f)([x.astype(jnp.float32) for x in arrays])
+    real = jax.jit(f, compiler_options={"xla_allow_excess_precision": False})(arrays)
+    assert error(off, wide) < 2**-20
+    assert error(on, real) < error(real, wide) / 4
+
+
+@cpu_only("reads what the CPU's compiler made")
+@pytest.mark.parametrize("cast_to", [None, np.dtype("float16")])
+@pytest.mark.parametrize("name", ["Flax's", "PyTorch's"])
+def test_convolutions_in_a_branch_have_the_layout_of_the_quick_kernel(name, cast_to):
+    f, arrays = convolution_gradient(name, jnp.float32)
+    with trials_of(f, arrays, cast_to=cast_to) as trials:
+        program = trials.compiled.executable.as_text()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", program)) == {"b01f_01io->b01f"}

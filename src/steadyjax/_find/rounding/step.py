@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from steadyjax._find.program import Collective, Operation, Widening
-from steadyjax._find.rounding import devices, operations
+from steadyjax._find.rounding import convolutions, devices, operations
 from steadyjax._find.rounding.formats import FLOAT32, Formats, bits
 from steadyjax._find.rounding.spots import INTEGER_CAST, NOISE, Spot, spot_at
 from steadyjax._find.rounding.switchboard import Switchboard, Transposed, Value
@@ -22,6 +22,8 @@ def operation(
     widening: Widening,
 ) -> list[Value]:
     board.progress.tick()
+    if op.name == "conv_general_dilated" and jax.default_backend() == "cpu":
+        op = convolutions.with_channels_last(op)
     assert op.widened is not None
     dtypes = [result.dtype for result in op.result_types]
     if op.name in operations.MOVES:
