@@ -8,6 +8,7 @@ import optax
 from flax import linen, nnx
 
 from steadyjax import find_rounding
+from tests.package.devices import cpu_only
 from tests.package.find_nan.marks import text
 from tests.package.find_rounding.marks import first_cause
 
@@ -93,6 +94,20 @@ def test_linen_names_the_layer_that_a_cast_would_break():
     variables = Stack().init(jax.random.key(1), x)
     shown = text(first_cause(Stack().apply, variables, x, dtype="float16"))
     assert "Stack/wild" in shown and "calm" not in shown
+
+
+@cpu_only("needs a sum that rounds at each step, as on a CPU")
+def test_the_gradient_of_a_convolutions_bias_is_placed_in_its_layer():
+    conv = linen.Conv(8, (3, 3))
+
+    def loss(variables, images):
+        return conv.apply(variables, images).astype(jnp.float32).mean()  # guilty
+
+    images = jax.random.normal(jax.random.key(0), (4, 16, 16, 3))
+    variables = conv.init(jax.random.key(1), images)
+    gradient = jax.jit(jax.grad(loss))
+    shown = text(first_cause(gradient, variables, images, dtype="bfloat16"))
+    assert "in the backward pass inside Conv.__call__" in shown
 
 
 def test_an_equinox_model_and_its_gradient():

@@ -96,6 +96,8 @@ class Place:
                 if frame in users:
                     return name
                 function = frame.function.partition(".<locals>")[0]
+                if function.endswith(".__call__"):  # Flax's `Conv` runs as `_Conv`.
+                    function = function.lstrip("_")
                 if function.startswith(("_", "<", "ufunc.")):
                     continue
                 if _is_installed(frame.file) and not frame.file.startswith(JAX_FOLDER):

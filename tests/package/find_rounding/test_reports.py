@@ -225,6 +225,7 @@ def test_an_error_that_the_model_lacks_blames_no_line():
     report = find_rounding(differs_when_run)(SPIKE)
     assert not report.ok and report.causes == ()
     assert "doesn't reproduce the real result" in text(report)
+    assert "try it under jax.jit" in text(report)
 
 
 def test_digits_lost_before_the_call_are_beyond_it():
