@@ -146,7 +146,8 @@ def test_large_arrays_are_rounded_as_small_ones_are(name, monkeypatch):
 
 def spike(x):
     """Its product is far above its result, and its sum is above that."""
-    return ((x * 64) + 4096) / 8192
+    # No constant may top the sum: under `shard_map`, JAX 0.12 casts each at run time.
+    return ((x * 64) + 4096) / 64 / 128
 
 
 def spike_in_the_middle_turn(x):
