@@ -71,8 +71,9 @@ def as_strength(name: str, strength: ArrayLike, most: float = np.inf) -> Array |
     """The weight of an extra term in a loss, or None if it is known to be 0."""
     if strength is None or jnp.ndim(strength) != 0:
         raise ValueError(f"`{name}` must be a scalar; got {strength!r}.")
-    if isinstance(strength, jax.core.Tracer):
-        return strength
+    if isinstance(strength, jax.core.Tracer):  # We can't raise, so spoil the loss.
+        traced = strength.astype(result_dtype(strength))
+        return nan_where((traced < 0) | (traced > most), traced)
     number = float(np.asarray(strength))
     if not (0 <= number <= most and np.isfinite(number)):
         raise ValueError(f"`{name}` must be from 0 to {most}; got {number}.")
@@ -95,6 +96,20 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def hide(x: Array, mask: Array | None, fill: float) -> Array:
     """`x` with `fill` wherever the mask is False."""
     return x if mask is None else jnp.where(mask, x, fill)
+
+
+def masked_logits(
+    x: Array, mask: Array | None, axes: Axes, dtype: np.dtype[Any]
+) -> Array:
+    """Logits in `dtype` with the same softmax as `x`, and -inf where masked."""
+    if not jnp.issubdtype(x.dtype, jnp.integer) or x.dtype.itemsize < 4:
+        return hide(x.astype(dtype), mask, -jnp.inf)
+    # A float would round large integers, and lose their differences. So subtract first.
+    lowest = np.array(jnp.iinfo(x.dtype).min, x.dtype)
+    x = x if mask is None else jnp.where(mask, x, lowest)
+    gap = x.max(axes, keepdims=True, initial=lowest) - x
+    unsigned = gap.astype(f"uint{8 * x.dtype.itemsize}")  # It may have wrapped round.
+    return hide(-unsigned.astype(dtype), mask, -jnp.inf)
 
 
 def nan_where(condition: Array, x: Array) -> Array:

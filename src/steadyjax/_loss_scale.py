@@ -19,6 +19,7 @@ from steadyjax._sharding import varying_alike
 
 _STATIC = {"static": True}
 _LEAVES = ("scale", "good_steps", "floor_failures")
+_LARGEST_IN_FLOAT16 = 2.0**15
 _USE_THE_STEPS = (
     "For a Flax NNX or Equinox model, call `scale_loss` in the loss, differentiate it "
     "with `nnx.value_and_grad` or `eqx.filter_value_and_grad`, and then call "
@@ -38,6 +39,9 @@ class LossScale:
     :meth:`value_and_grad` does a whole step for a pytree of parameters. With Flax NNX,
     Equinox or gradient accumulation, use its parts: :meth:`scale_loss`,
     :meth:`unscale`, :meth:`all_finite` and :meth:`update`.
+
+    Leave it out when you cast a training state to half precision. If a cast leaves it
+    unable to follow its settings, using it raises a ``TypeError``.
 
     Attributes:
         scale (jax.Array): The factor by which the next loss will be multiplied.
@@ -125,6 +129,21 @@ class LossScale:
             patience=int(patience),
         )
 
+    def _require_room(self) -> None:
+        """Raise if a cast has left a scale that overflows, or a count that stalls."""
+        scale, *counts = (jnp.result_type(getattr(self, name)) for name in _LEAVES)
+        settings = np.array([self.minimum, self.maximum, self.factor])
+        with np.errstate(all="ignore"):
+            fits = scale.itemsize >= 4 or (settings.astype(scale) == settings).all()
+        if not fits or any(count.itemsize < 4 for count in counts):
+            raise TypeError(
+                f"this LossScale has been cast to {counts[0] if fits else scale}, in "
+                "which it can't grow and shrink as it should. Leave it out when you "
+                "cast or restore the rest of the state. To mend this one, use "
+                "`optax.tree.cast_like(scale, LossScale.create(...))`, with the same "
+                "settings."
+            )
+
     @property
     def stuck(self) -> Array:
         """Whether ``patience`` steps in a row have failed at the smallest scale.
@@ -162,6 +181,7 @@ class LossScale:
         """
         if not _has_dtype(loss, jnp.floating):
             raise TypeError(f"`scale_loss` takes a floating-point loss; got {loss!r}.")
+        self._require_room()
         wide = _widen(jnp.asarray(loss))
         return wide * self.scale.astype(wide.dtype)
 
@@ -174,6 +194,7 @@ class LossScale:
         Call it on the scale that multiplied the loss, before :meth:`update`, and
         before anything that looks at the gradients' size, such as clipping.
         """
+        self._require_room()
 
         def divide(leaf: Any) -> Any:
             if not _has_dtype(leaf, jnp.inexact):
@@ -215,6 +236,7 @@ class LossScale:
         Raises:
             ValueError: If there is more than one answer for each scale.
         """
+        self._require_room()
         finite = jnp.asarray(finite)
         # Outside `pmap`, there is a scale for each device, and an answer for each.
         if finite.shape not in ((), jnp.shape(self.scale)):
@@ -229,6 +251,8 @@ class LossScale:
         grow = good_steps >= self.growth_interval
         if_finite = jnp.where(grow, self.scale * self.factor, self.scale)
         scale = jnp.where(finite, if_finite, self.scale / self.factor)
+        # One that was stored as float16 may have come back infinite.
+        scale = jnp.where(jnp.isfinite(self.scale), scale, _LARGEST_IN_FLOAT16)
         failed_at_floor = ~finite & (self.scale <= self.minimum)
         return dataclasses.replace(
             self,

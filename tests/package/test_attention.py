@@ -74,7 +74,8 @@ def assert_all_close(got, want, roundoffs=32):
 )
 def test_lengths_blocks_and_groups(sizes, block_size, is_causal):
     arrays = inputs(**sizes)
-    got = ours(*arrays, block_size=block_size, is_causal=is_causal)
+    offset = 0 if sizes.get("keys") == 11 else None
+    got = ours(*arrays, block_size=block_size, is_causal=is_causal, query_offset=offset)
     assert_all_close(got, reference(*arrays, is_causal=is_causal))
 
 
@@ -230,12 +231,20 @@ def test_decoding_gives_the_rows_of_the_whole_and_ignores_the_unwritten_cache(wi
     assert_close(jax.vmap(decode, out_axes=1)(jnp.arange(7)), want, 32)
 
 
-def test_one_causal_query_without_an_offset_is_warned_of():
-    q, k, v, _ = inputs(queries=1, key_heads=4)
-    with pytest.warns(UserWarning, match="query_offset"):
-        out = attention(q, k, v, is_causal=True)
-    assert_close(out, v[:, :1])
-    assert_close(jax.nn.dot_product_attention(q, k, v, is_causal=True), out)
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize(
+    "options", [{"is_causal": True}, {"local_window_size": (2, 0)}], ids=str
+)
+def test_fewer_queries_than_keys_need_an_offset(queries, options):
+    q, k, v, _ = inputs(keys=7)
+    last = q[:, -queries:]
+    with pytest.raises(ValueError, match=f"`query_offset`.* Pass {7 - queries} if"):
+        attention(last, k, v, **options)
+
+    peer = partial(jax.nn.dot_product_attention, key=k, value=v, **options)
+    at = partial(attention, last, k, v, **options)
+    assert_close(at(query_offset=7 - queries), peer(q)[:, -queries:], 32)
+    assert_close(at(query_offset=0), peer(last), 32)
 
 
 @pytest.mark.parametrize(
@@ -294,6 +303,7 @@ def test_huge_tied_scores_share_their_gradient():
 def test_unseen_keys_and_empty_queries_affect_nothing(junk):
     clean = inputs(queries=5, keys=7)
     options = {"mask": np.arange(7) > 0, "is_causal": True, "block_size": 2}
+    options["query_offset"] = 0
     q, k, v, d_out = (x.copy() for x in clean)
     q[:, 0] = k[:, [0, 5, 6]] = v[:, [0, 5, 6]] = junk
     with jax.debug_nans():

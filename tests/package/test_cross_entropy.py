@@ -9,7 +9,7 @@ import scipy.special
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
-from steadyjax import cross_entropy
+from steadyjax import cross_entropy, log_softmax, softmax
 from tests.package import oracle
 from tests.package.devices import two_devices
 from tests.package.oracle import assert_accurate
@@ -198,16 +198,40 @@ def test_label_smoothing_spreads_over_the_possible_classes(as_index, smoothing):
     assert_close(jax.grad(loss)(x), gradient)
 
 
-def test_a_mask_with_the_shape_of_the_labels_is_questioned():
-    real = np.array([True, True, False])
+@each_form
+@pytest.mark.parametrize("examples", [(1,), (2,), (3,), (1, 3), (3, 3)], ids=str)
+def test_a_mask_with_an_entry_for_each_example_is_refused(form, examples):
+    x, labels = np.zeros((*examples, 3)), form(np.zeros(examples, int))
     with pytest.raises(ValueError, match="To leave out examples"):
-        cross_entropy(np.zeros((3, 4)), np.zeros(3, int), where=real)
-    with pytest.warns(UserWarning, match="To leave out examples"):
-        losses = cross_entropy(np.zeros((3, 3)), np.zeros(3, int), where=real)
+        cross_entropy(x, labels, where=np.ones(examples, bool))
+
+
+@each_form
+def test_as_many_examples_as_classes_can_still_mask_classes(form):
+    allowed = np.array([True, True, False])
+    losses = cross_entropy(np.zeros((3, 3)), form([0, 1, 0]), where=allowed[None])
     assert_close(losses, np.log([2, 2, 2]))
-    assert (
-        cross_entropy(np.zeros((3, 3)), np.zeros(3, int), where=real[None]) == losses
-    ).all()
+
+
+@pytest.mark.parametrize("smoothing", [-0.1, 10])
+def test_traced_smoothing_that_is_out_of_range_gives_nan(smoothing):
+    def loss(x, share):
+        return cross_entropy(x, 0, label_smoothing=share)
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(X[0, 0], smoothing)
+    assert np.isnan(value) and np.isnan(gradient).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_large_integer_logits_keep_their_differences(dtype):
+    limits = np.iinfo(dtype)
+    x = np.array([limits.max - 1000, limits.max - 1001, limits.min, limits.max], dtype)
+    keep = np.array([True, True, True, False])
+    want = scipy.special.log_softmax(np.float64(x[:3]) - float(x[0]))
+    assert_accurate(log_softmax(x, where=keep)[:3], want)
+    assert_accurate(softmax(x, where=keep), [*np.exp(want), 0])
+    for label in 1, np.float32([0, 1, 0, 0]):
+        assert_accurate(cross_entropy(x, label, where=keep), -want[1])
 
 
 def test_an_ignore_index_beyond_int32_does_not_wrap_round():

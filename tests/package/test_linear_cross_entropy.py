@@ -34,7 +34,7 @@ def reference(h, w, labels):
     return -log_p[one_hot].mean(), d_logits @ w.T, d_w
 
 
-@jax.jit(static_argnames=("ignore_index", "chunk_size", "reduction"))
+@jax.jit(static_argnames=("ignore_index", "chunk_size", "reduction", "softcap"))
 def ours(h, w, labels, **options):
     f = partial(linear_cross_entropy, labels=labels, **options)
     loss, backward = jax.vjp(f, h, w)
@@ -155,13 +155,15 @@ def test_sums_over_uneven_microbatches_give_the_whole_mean():
     assert_close(sum(part[2] for part in parts) / 6, d_w, 16)
 
 
+@pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize("through", ["weights", "bias"])
-def test_a_class_that_is_ruled_out(through):
+def test_a_class_that_is_ruled_out(through, softcap):
     h = abs(H)
     labels = np.where(np.arange(5) == 1, -100, LABELS)
     w = np.pad(W, [(0, 0), (0, 1)], constant_values=-inf if through == "weights" else 1)
     bias = np.float32([0] * 11 + [-inf if through == "bias" else 0])
     options = {"ignore_index": -100, "chunk_size": 4, "label_smoothing": 0.1}
+    options["softcap"] = softcap
     with jax.debug_nans():
         loss, d_h, d_w = ours(h, w, labels, bias=bias, **options)
     assert_all_close((loss, d_h, d_w[:, :11]), ours(h, W, labels, **options))

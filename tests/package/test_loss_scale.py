@@ -1,6 +1,7 @@
 """LossScale: its schedule, its gradients on one device or several, and its errors."""
 
 import dataclasses
+import pickle
 import subprocess
 import sys
 
@@ -196,6 +197,51 @@ def test_float64_and_strict_promotion():
             "int32",
             "int32",
         ]
+
+
+def cast_floats(tree, dtype):
+    return jax.tree.map(lambda x: x.astype(dtype) if x.dtype == "f4" else x, tree)
+
+
+@pytest.mark.parametrize(
+    ("cast", "dtype", "settings"),
+    [
+        (optax.tree.cast, "float16", {}),
+        (cast_floats, "float16", {}),  # It would overflow.
+        (optax.tree.cast, "bfloat16", {}),  # Its count would stall at 256.
+        (cast_floats, "bfloat16", {"minimum": 0.1}),  # It would never be stuck.
+        (cast_floats, "bfloat16", {"factor": 1.001}),  # It would never move.
+    ],
+)
+def test_a_cast_that_would_spoil_the_scale_is_refused(cast, dtype, settings):
+    stored = pickle.dumps(cast(LossScale.create(**settings), dtype))
+    scale = pickle.loads(stored)
+    for use in update, LossScale.scale_loss, LossScale.unscale:
+        with pytest.raises(TypeError, match=f"cast to {dtype}.*cast_like"):
+            use(scale, 1.0)
+    mended = optax.tree.cast_like(scale, LossScale.create(**settings))
+    assert update(mended, False).scale < 2**15
+
+
+@pytest.mark.parametrize(
+    ("dtype", "maximum"), [("bfloat16", 2.0**24), ("float16", 2.0**15)]
+)
+def test_a_harmless_cast_at_every_step_changes_nothing(dtype, maximum):
+    plain = narrow = LossScale.create(2**13, 1, maximum=maximum)
+    for finite in [True] * 15 + [False] * 40:
+        plain = update(plain, finite)
+        narrow = update(cast_floats(narrow, dtype), finite)
+        assert jax.tree.leaves(narrow) == jax.tree.leaves(plain)
+    assert narrow.stuck
+
+
+def test_a_scale_that_is_stored_as_float16_between_steps_keeps_working():
+    scale, skipped = LossScale.create(growth_interval=3), []
+    for _ in range(12):
+        scale = optax.tree.cast_like(optax.tree.cast(scale, "float16"), scale)
+        scale, (finite, *_) = run(scale, jnp.full(1, 2.0**-20))
+        skipped.append(not finite[0])
+    assert skipped == [False, False, False, True] * 3
 
 
 def test_is_immutable():

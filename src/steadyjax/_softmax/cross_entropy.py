@@ -1,7 +1,5 @@
 """cross_entropy."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,13 +11,12 @@ from steadyjax._inputs import (
     as_strength,
     check_fits,
     hide,
+    masked_logits,
     working_dtype,
 )
 from steadyjax._softmax.labels import class_indices, nan_if_out_of_range, smoothed
 from steadyjax._softmax.probabilities import log_softmax, probabilities
 from steadyjax._softmax.shift import log_total, repair, shifted, subtract_max
-
-Shape = tuple[int, ...]
 
 
 def cross_entropy(
@@ -43,6 +40,8 @@ def cross_entropy(
         where: Boolean mask of the allowed classes, which broadcasts to ``logits``. A
             label on a masked class has loss ``+inf``, and adds nothing to the gradient.
             To leave out whole examples, as optax's ``where`` can, use ``ignore_index``.
+            A mask with one entry for each example is refused, so with as many examples
+            as classes, pass ``where[None]``.
         ignore_index: A class index that marks padding. Such an example has loss 0 and
             gradient 0, whatever its logits hold.
         label_smoothing: Spread this share of each label evenly over the classes that
@@ -54,13 +53,9 @@ def cross_entropy(
     Raises:
         TypeError: If ``logits`` is complex, ``where`` is not boolean, ``labels`` is
             neither integer nor float, or ``ignore_index`` comes with float labels.
-        ValueError: If the shapes disagree, an untraced ``label_smoothing`` is not from
-            0 to 1, or a class index is out of range. Under ``jit`` or ``vmap``, where
-            the indices can't be seen, such an example gets a NaN loss and gradient.
-
-    Warns:
-        UserWarning: If ``where`` has the shape of the integer labels, and so may be
-            meant for the examples. Give it as many axes as ``logits`` to mean classes.
+        ValueError: If the shapes disagree, or ``label_smoothing`` or a class index is
+            out of range. Under ``jit`` or ``vmap``, where their values can't be seen,
+            the example gets a NaN loss and gradient instead.
 
     Example:
         >>> import jax.numpy as jnp
@@ -76,7 +71,7 @@ def cross_entropy(
     smoothing = as_strength("label_smoothing", label_smoothing, most=1)
     if x.ndim == 0:
         raise ValueError("logits need a last axis for the classes; got a scalar.")
-    _check_mask(mask, x.shape, targets.shape)
+    _check_mask(mask, x.shape)
 
     losses: Array
     if not jnp.issubdtype(targets.dtype, jnp.floating):
@@ -94,20 +89,17 @@ def cross_entropy(
     return losses
 
 
-def _check_mask(mask: Array | None, logits: Shape, labels: Shape) -> None:
-    """With the labels' shape, a mask may be meant for examples, as it is in optax."""
-    if mask is None or mask.ndim == 0 or not mask.shape == labels == logits[:-1]:
-        check_fits("where", mask, logits)
-        return
-    advice = (
-        "`where` masks classes, and this one has the shape of the labels. To leave out "
-        "examples, pass `jnp.where(mask, labels, -100)` and `ignore_index=-100`."
-    )
-    try:
-        check_fits("where", mask, logits)
-    except ValueError as error:
-        raise ValueError(f"{error} {advice}") from None
-    warnings.warn(f"{advice} To mask classes, pass `where[None]`.", stacklevel=3)
+def _check_mask(mask: Array | None, shape: tuple[int, ...]) -> None:
+    """A mask with an entry for each example may be meant for them, as in optax."""
+    if mask is not None and mask.ndim > 0 and mask.shape == shape[:-1]:
+        raise ValueError(
+            f"`where` masks classes, so it must broadcast to {shape}; got "
+            f"{mask.shape}, which is one entry for each example. To leave out "
+            "examples, pass `jnp.where(mask, labels, -100)` and `ignore_index=-100`, "
+            "or make their float labels 0. To mask classes, give it as many axes as "
+            "the logits, as `where[None]` does."
+        )
+    check_fits("where", mask, shape)
 
 
 @jax.jit
@@ -115,7 +107,7 @@ def _from_probabilities(
     x: Array, targets: Array, mask: Array | None, smoothing: Array | None
 ) -> Array:
     dtype = max(working_dtype(x.dtype), working_dtype(targets.dtype))
-    log_p = log_softmax(x.astype(dtype), where=mask)
+    log_p = log_softmax(masked_logits(x, mask, (-1,), dtype), where=mask)
     # Only 0 * -inf is replaced, so that other targets of 0 keep their derivative.
     seen = jnp.where((targets == 0) & (log_p == -jnp.inf), 0, log_p)
     losses = (targets.astype(dtype) * -seen).sum(-1)
@@ -130,7 +122,7 @@ def _from_indices(
     mask: Array | None,
     smoothing: Array | None,
 ) -> Array:
-    x = hide(x.astype(working_dtype(x.dtype)), mask, -jnp.inf)
+    x = masked_logits(x, mask, (-1,), working_dtype(x.dtype))
     if counted is not None:
         x = hide(x, counted[..., None], 0)
         indices = hide(indices, counted, 0)

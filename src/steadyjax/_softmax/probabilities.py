@@ -14,6 +14,7 @@ from steadyjax._inputs import (
     as_mask,
     as_real,
     hide,
+    masked_logits,
     reduction_axes,
     result_dtype,
     working_dtype,
@@ -89,7 +90,7 @@ def _apply_masked(
 ) -> Array:
     """Mask and widen `x`, normalise it, and round the result once."""
     dtype = result_dtype(x)
-    logits = hide(x.astype(working_dtype(dtype)), mask, -jnp.inf)
+    logits = masked_logits(x, mask, axes, working_dtype(dtype))
     return hide(normalise(logits, axes), mask, fill).astype(dtype)
 
 

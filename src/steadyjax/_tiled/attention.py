@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -74,7 +73,9 @@ def attention(
         key_value_seq_lengths: Shape ``(batch,)``. Keys from this index on are hidden.
         query_offset: The position of the first query among the keys, for decoding
             against a cache. It is added to ``i`` for ``is_causal`` and the window. It
-            is a scalar or has shape ``(batch,)``, and may be traced.
+            is a scalar or has shape ``(batch,)``, and may be traced. They need it if
+            there are fewer queries than keys. JAX's function takes it to be 0. By
+            itself it hides no key.
         block_size: The most queries, and the most keys, to take at a time.
         precision: For the matrix products, as in ``jnp.matmul``.
         dtype: If given, ``query``, ``key`` and ``value`` are cast to it.
@@ -93,12 +94,8 @@ def attention(
     Raises:
         TypeError: If an input is complex, ``mask`` or ``bias`` has the other's dtype,
             or a length or offset is not an integer.
-        ValueError: If the shapes disagree, a size makes no sense, or Flax asks for
-            dropout, the weights or its own einsum.
-
-    Warns:
-        UserWarning: If one causal query has many keys and no ``query_offset``, and so
-            sees only the first.
+        ValueError: If the shapes disagree, a size makes no sense, ``query_offset`` is
+            needed, or Flax asks for dropout, the weights or its own einsum.
 
     Example:
         >>> import jax.numpy as jnp
@@ -133,14 +130,10 @@ def attention(
         scale = 1 / math.sqrt(max(features, 1))
     elif jnp.ndim(scale) != 0:
         raise ValueError(f"`scale` must be a scalar; got shape {jnp.shape(scale)}.")
-    if is_causal and query_offset is None and queries == 1 and keys > 1:
-        warnings.warn(
-            "With is_causal=True, a single query sees only key 0. To decode against a "
-            "cache, pass the query's position as `query_offset`.",
-            stacklevel=2,
-        )
 
     back, ahead = _window(local_window_size)
+    if query_offset is None and (is_causal or local_window_size is not None):
+        _require_known_positions(queries, keys)
     visible = Visibility(
         mask=keep,
         query_offset=_as_positions("query_offset", query_offset, batch),
@@ -169,6 +162,18 @@ def _refuse_what_needs_the_weights(
         raise ValueError(
             "steadyjax.attention never holds all the attention weights, so it can't "
             "sow them. Pass sow_weights=False."
+        )
+
+
+def _require_known_positions(queries: int, keys: int) -> None:
+    """Fewer queries may be the first ones, the last, or anywhere in a cache."""
+    if not jax.export.is_symbolic_dim(keys - queries) and keys - queries > 0:
+        raise ValueError(
+            f"with fewer queries ({queries}) than keys ({keys}), `is_causal` and "
+            "`local_window_size` need `query_offset`, the position of the first query "
+            f"among the keys. Pass {keys - queries} if the queries are the last ones, "
+            "or 0 for the meaning of `jax.nn.dot_product_attention`. A Flax layer with "
+            "decode=True masks its own cache, so leave `is_causal` out there."
         )
 
 

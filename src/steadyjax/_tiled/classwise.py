@@ -159,7 +159,7 @@ def _backward(plan: Plan, saved: Saved, d: RowLosses) -> tuple[Layer, None, None
         if plan.is_smoothed:
             d_logits -= jnp.where(logits == -jnp.inf, 0, per_class)
         if plan.softcap is not None:
-            d_logits *= 1 - (logits / plan.softcap) ** 2
+            d_logits *= 1 - jnp.maximum(logits / plan.softcap, -1) ** 2
 
         # A class that two blocks share is written twice, but must be added only once.
         weights = _only_fresh(block.take(layer.weights, 1), block, 0)
@@ -191,7 +191,8 @@ def _logits(layer: Layer, block: Block, plan: Plan) -> Array:
         bias = block.take(layer.bias, 0).astype(logits.dtype)
         logits += jnp.broadcast_to(bias, logits.shape)
     if plan.softcap is not None:
-        logits = plan.softcap * jnp.tanh(logits / plan.softcap)
+        capped = plan.softcap * jnp.tanh(logits / plan.softcap)
+        logits = jnp.where(logits == -jnp.inf, logits, capped)  # It stays ruled out.
     return logits
 
 

@@ -52,10 +52,10 @@ def linear_cross_entropy(
             gathers them, so use :func:`cross_entropy` on sharded logits instead.
         labels: Class indices, with the shape of ``hidden`` less its last axis.
         bias: Shape ``(classes,)``, added to the logits. Give a class ``-inf`` to rule
-            it out, as for a padded vocabulary. ``softcap`` would undo that. A label
-            on such a class has loss ``+inf``, and the gradient of a very low logit.
+            it out, as for a padded vocabulary. A label on such a class has loss
+            ``+inf``, and the gradient of a very low logit.
         softcap: A static number. Each logit becomes ``softcap * tanh(logit /
-            softcap)``, after the bias is added.
+            softcap)``, after the bias is added. A logit of ``-inf`` stays ``-inf``.
         z_loss: Add this times the square of each example's logsumexp to its loss.
         label_smoothing: Spread this share of each label evenly over the classes whose
             logit is not ``-inf``.
@@ -73,7 +73,7 @@ def linear_cross_entropy(
     Raises:
         TypeError: If an input is complex or the labels are not integers.
         ValueError: If the shapes disagree, a setting makes no sense, or a label is out
-            of range. Under ``jit``, such a label gives NaN instead.
+            of range. A traced label or setting gives NaN instead.
 
     Example:
         >>> import jax.numpy as jnp

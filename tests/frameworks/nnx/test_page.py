@@ -264,9 +264,9 @@ def test_decoding_matches_the_whole_sequence(layer):
     assert_close(jnp.concatenate(steps, axis=1), layer()(TOKENS, mask=CAUSAL))
 
 
-def test_decoding_with_a_bound_is_causal_warns(page):
+def test_decoding_with_a_bound_is_causal_raises(page):
     decoder = linen_attention(attention_fn=page.causal_attention, decode=True)
-    with pytest.warns(UserWarning, match="only key 0"):
+    with pytest.raises(ValueError, match="leave `is_causal` out"):
         decoder(TOKENS[:, :1])
 
 
