@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 
-from steadyjax import find_nan
+from steadyjax import find_nan, find_rounding
 from steadyjax._find.report import progress
 from tests.package.devices import cpu_only
 from tests.package.find_nan.marks import text, the_cause
@@ -52,6 +52,16 @@ def test_donated_arguments_survive():
     step(x, key)
     with pytest.raises(ValueError, match="`x` has been deleted"):
         find_nan(step)(x, key)
+
+
+@pytest.mark.parametrize("finder", [find_nan, find_rounding])
+@pytest.mark.parametrize("wrap", [jax.jit, jax.pmap])
+def test_a_donated_array_that_the_function_holds_survives(finder, wrap):
+    step = wrap(lambda state, x: state + bad_log(x), donate_argnums=0)
+    state = wrap(jnp.abs)(jnp.ones((1, 3)))
+    assert not finder(lambda x: step(state, x))(jnp.ones((1, 3))).ok
+    assert finder(lambda x: step(state, x))(jnp.full((1, 3), 9.0)).ok
+    assert state.tolist() == [[1, 1, 1]]
 
 
 def test_what_is_stored_in_an_argument_is_a_result():

@@ -28,18 +28,24 @@ LONG = 16  # Iterations. For fewer, compiling takes longer than it saves.
 SMALL = 2**17  # Entries that an average operation reads and writes.
 
 
-def is_worth_compiling(equation: ir.Equation) -> bool:
+def is_long_loop(equation: ir.Equation) -> bool:
     if not isinstance(equation, ir.Scan | ir.While):
         return False
     if any(map(subgroups, collectives_in(equation))):
         return False  # Devices that don't exchange may take different branches.
+    return _iterations(equation) >= LONG
+
+
+def is_worth_compiling(equation: ir.Equation) -> bool:
+    if not is_long_loop(equation):
+        return False
     # Only arithmetic counts. To read or write one row of a large array is quick.
     sizes = [
         sum(kind.size for kind in (*op.operand_types, *op.result_types))
         for op in ir.operations_in(*equation.bodies)
         if not has(op.name, Trait.MOVES, Trait.ASSEMBLES)
     ]
-    return _iterations(equation) >= LONG and sum(sizes) <= SMALL * len(sizes)
+    return sum(sizes) <= SMALL * len(sizes)
 
 
 def collectives_in(flow: ir.Equation) -> list[ir.Collective]:

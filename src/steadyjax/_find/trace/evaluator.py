@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steadyjax._find.trace import compiled, devices
+from steadyjax._find.trace import compiled, devices, loops
 from steadyjax._find.trace import program as ir
 from steadyjax._find.trace.context import Context, Device
 from steadyjax._find.trace.devices import Pausing, PendingCollective, Result
@@ -84,12 +83,9 @@ class Evaluator(Hooks[Tag]):
                 axes = compiled.exchange_axes(equation, context.device)
                 return (yield from devices.wait(equation, axes, context, inputs))
             case ir.Cond():
-                branch = equation.branches[int(inputs.pop(0).array)]
-                return (yield from self.body(equation, branch, inputs, context))
-            case ir.Scan():
-                return (yield from self.scan(equation, inputs, context))
-            case ir.While():
-                return (yield from self.while_loop(equation, inputs, context))
+                return (yield from self.cond(equation, inputs, context))
+            case ir.Scan() | ir.While():
+                return (yield from self.loop(equation, inputs, context))
             case ir.Mapped():
                 return (yield from self.mapped(equation, inputs, context))
             case ir.Collective(name="axis_index"):
@@ -128,45 +124,20 @@ class Evaluator(Hooks[Tag]):
 
         return compiled.traced(flow, inputs, self, run)
 
-    def scan(self, scan: ir.Scan, inputs: Values[Tag], context: Context) -> Run[Tag]:
-        constants, carry, xs = scan.split(inputs)
-        carry = self.crossing(carry, scan.place)
-        rows = range(scan.length)
-        splitters = [(x.array, self.splitter(x, rows)) for x in xs]
-        _, stacked_types = scan.split_results(scan.result_types)
-        stacks = list(map(self.zeros, stacked_types))
-        tags: list[list[Tag | None]] = [[None] * scan.length for _ in stacks]
+    def cond(self, cond: ir.Cond, inputs: Values[Tag], context: Context) -> Run[Tag]:
+        choice = inputs.pop(0)
+        branch = cond.branches[int(choice.array)]
+        results = yield from self.body(cond, branch, inputs, context)
+        return self.chosen(cond, choice, results, context)
 
-        for row in reversed(rows) if scan.reverse else rows:
-            parts = [as_part(_row(array, row), row) for array, as_part in splitters]
-            results = yield from self.body(
-                scan, scan.body, constants + carry + parts, context.at(scan, row)
-            )
-            carry, ys = scan.split_results(results)
-            for i, y in enumerate(ys):
-                stacks[i] = _with_row(stacks[i], y.array, row)
-                tags[i][row] = y.tag
-        return carry + [
-            self.joined(stack, row_tags, rows)
-            for stack, row_tags in zip(stacks, tags, strict=True)
-        ]
-
-    def while_loop(
-        self, loop: ir.While, inputs: Values[Tag], context: Context
+    def loop(
+        self, loop: ir.Scan | ir.While, inputs: Values[Tag], context: Context
     ) -> Run[Tag]:
-        test_constants, constants, carry = loop.split(inputs)
-        carry = self.crossing(carry, loop.place)
+        run = loops.started(self, loop, inputs, context)
         number = 0
-        while True:
-            inside = context.at(loop, number)
-            (test,) = yield from self.program(loop.test, test_constants + carry, inside)
-            if not np.any(test.array):
-                return carry
-            new_carry = yield from self.body(loop, loop.body, constants + carry, inside)
-            if np.ndim(test.array):  # Under `vmap` it has an entry for each example.
-                new_carry = self.carried(loop, test.array, carry, new_carry, inside)
-            carry = new_carry
+        while (yield from run.iterate(number)) is not None:
             number += 1
+        return run.results()
 
     def mapped(
         self, mapped: ir.Mapped, inputs: Values[Tag], context: Context
@@ -225,13 +196,3 @@ class Evaluator(Hooks[Tag]):
                 tags.append(part.tag)
                 whole = whole.at[regions[-1]].set(part.array)
         return self.joined(whole, tags, regions)
-
-
-@jax.jit
-def _row(stack: jax.Array, row: int) -> jax.Array:
-    return stack[row]
-
-
-@partial(jax.jit, donate_argnums=0)
-def _with_row(stack: jax.Array, value: jax.Array, row: int) -> jax.Array:
-    return stack.at[row].set(value)

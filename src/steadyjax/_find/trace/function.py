@@ -108,11 +108,18 @@ class Invocation:
         return Trace(jaxpr, inputs, output_names)
 
     def call(self, on_copies: bool) -> dict[str, Any]:
-        """Run the function as its user would, and return its results by name."""
-        leaves = self.leaves
-        if on_copies:
-            leaves = [x.copy() if isinstance(x, jax.Array) else x for x in leaves]
-        return self._results(leaves)
+        """Run the function as its user would, and return its results by name.
+
+        A function that donates may hold the array itself. Only its trace can be given
+        a copy of that.
+        """
+        if not on_copies:
+            return self._results(self.leaves)
+        with jax.disable_jit(False):
+            trace = self.trace()
+        run = internals.with_constants(trace.jaxpr, _copied)
+        results = run(*(_copied(array) for _, array in trace.inputs))
+        return dict(zip(trace.output_names, results, strict=True))
 
     def _results(self, leaves: list[Any]) -> dict[str, Any]:
         """What it returns, or stores in an argument as Flax NNX does."""
@@ -149,6 +156,10 @@ def is_float(leaf: Any) -> bool:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
     return isinstance(leaf, float | complex)
+
+
+def _copied(array: Any) -> Any:
+    return array.copy() if isinstance(array, jax.Array) else array
 
 
 def _is_input(leaf: Any) -> bool:

@@ -58,6 +58,16 @@ class Hooks(Generic[Tag]):
         """An array for those parts to fill, given its shape and dtype as traced."""
         return jnp.zeros(kind.shape, kind.dtype)
 
+    def chosen(
+        self,
+        flow: ir.Cond | ir.While,
+        choice: Value[Tag],
+        values: list[Value[Tag]],
+        context: Context,
+    ) -> list[Value[Tag]]:
+        """The results of the branch that was chosen, or a loop's carry at its test."""
+        return values
+
     def carried(
         self,
         loop: ir.While,

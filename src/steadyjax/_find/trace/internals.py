@@ -6,7 +6,7 @@ An `eqn` or a `jaxpr` is one of JAX's own, and not yet part of a `Program`.
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,10 @@ JAX_FOLDER = jax.__path__[0] + os.sep
 NUMERICAL_FOLDERS = {"nn", "numpy", "ops", "scipy"}  # Not JAX's plumbing.
 UNIFORM_DRAW = "_uniform"  # The jitted function inside `jax.random.uniform`.
 CUSTOM_VJP_CALL = "custom_vjp.__call__"
+BACKWARD_RULE_CALL = "_flatten_bwd"  # It is in a traceback from JAX 0.12.2.
+# The jitted functions of `jax.numpy` that pass over a NaN on purpose.
+SKIPS_NAN = re.compile(r"_?nan|fmax$|fmin$")
+CALLBACK_LOG = "jax._src.callback"
 
 # A name stack is such as "transpose(jvp(encoder))/attention".
 TRANSFORMS = re.compile(r"\b(?:jvp|transpose|vmap|jit|pmap)\(|\)")
@@ -49,6 +53,10 @@ SHARDING_PARAMS = {"sharding", "out_sharding", "out_shardings"}
 DTYPE_PARAMS = {"dtype", "new_dtype", "preferred_element_type"}
 
 
+def is_jax(file: str) -> bool:
+    return file.startswith(JAX_FOLDER)
+
+
 @cache
 def is_jax_numerics(file: str) -> bool:
     """Whether this file is part of `jax.numpy`, `jax.nn` or the like."""
@@ -62,14 +70,18 @@ def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
         yield frame.file_name, frame.line_num, frame.function_name
 
 
+def instruction_outside(traceback: Any, is_inside: Callable[[str], bool]) -> Any:
+    """The innermost outside such files. To hash its code would read all of it."""
+    if traceback is not None:
+        for code, instruction in zip(*traceback.raw_frames(), strict=True):
+            if not is_inside(code.co_filename):
+                return id(code), instruction
+    return None
+
+
 def call_site(traceback: Any) -> Any:
-    """The innermost instruction outside JAX. To hash its code would read all of it."""
-    if traceback is None:
-        return None
-    for code, instruction in zip(*traceback.raw_frames(), strict=True):
-        if not code.co_filename.startswith(JAX_FOLDER):
-            return id(code), instruction
-    return id(traceback)
+    """The innermost instruction outside JAX."""
+    return instruction_outside(traceback, is_jax) or (traceback and id(traceback))
 
 
 def is_differentiated(name_stack: str) -> bool:
@@ -97,7 +109,18 @@ def named_scopes(name_stack: str) -> str:
 
 def donates(jaxpr: Any) -> bool:
     """Whether running this would delete any array that it is given."""
-    return any(any(eqn.params.get("donated_invars", ())) for eqn in jaxpr.eqns)
+    return any(
+        any(eqn.params["donated_invars"])
+        if "donated_invars" in eqn.params  # Inside a `jit`, nothing more is deleted.
+        else any(map(donates, core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def with_constants(closed: Any, change: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A function that runs the jaxpr, with each of its constants changed."""
+    jaxpr, constants = opened(closed)
+    return partial(jax.core.eval_jaxpr, jaxpr, list(map(change, constants)))
 
 
 def is_jaxpr(value: Any) -> bool:

@@ -6,7 +6,7 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from steadyjax._find.trace import internals
 # A line in one of these is never the user's, wherever they are installed.
 FRAMEWORKS = ("jax", "jaxlib", "optax", "flax", "equinox", "steadyjax", "numpy")
 PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+OUR_NUMERICS = tuple(str(Path(__file__).parents[2] / x) for x in ("_softmax", "_tiled"))
 
 
 class Frame(NamedTuple):
@@ -102,8 +103,7 @@ class Place:
                     function = function.lstrip("_")
                 if function.startswith(("_", "<", "ufunc.")):
                     continue
-                in_jax = frame.file.startswith(internals.JAX_FOLDER)
-                if _is_installed(frame.file) and not in_jax:
+                if _is_installed(frame.file) and not internals.is_jax(frame.file):
                     return function  # Further out, such a library has only wrappers.
                 if internals.is_jax_numerics(frame.file):
                     name = function
@@ -137,6 +137,47 @@ class Place:
         inside = itertools.takewhile(lambda f: f not in self.user_frames, self.frames())
         return any(frame.function == internals.CUSTOM_VJP_CALL for frame in inside)
 
+    @cached_property
+    def is_in_custom_backward(self) -> bool:
+        """Whether a `custom_vjp`'s backward rule holds it, with or without lines."""
+        functions = (frame.function for frame in self.frames())
+        return self.is_in_backward_rule or internals.BACKWARD_RULE_CALL in functions
+
+    @cached_property
+    def numerical_call(self) -> Hashable:
+        """The same for all steps of one call to JAX, or to one of our softmaxes."""
+        return self._instruction_outside(_is_numerical)
+
+    @cached_property
+    def framework_call(self) -> Hashable:
+        """The same for all steps of one call to JAX, optax, Flax or the like."""
+        return self._instruction_outside(_is_framework)
+
+    @cached_property
+    def skips_nan(self) -> bool:
+        """Whether it is inside `nansum`, `nan_to_num` or the like."""
+        inside = itertools.takewhile(
+            lambda p: p.origin.in_jax_numerics, self.outwards()
+        )
+        names = (place.outer.origin.function for place in inside if place.outer)
+        return any(name and internals.SKIPS_NAN.match(name) for name in names)
+
+    @cached_property
+    def library_frame(self) -> Frame | None:
+        """The innermost line of a library that the user's line called, if not JAX."""
+        inside = itertools.takewhile(lambda f: f not in self.user_frames, self.frames())
+        installed = (frame for frame in inside if _is_installed(frame.file))
+        return next((f for f in installed if not _is_numerical(f.file)), None)
+
+    def _instruction_outside(self, is_inside: Callable[[str], bool]) -> Hashable:
+        origins = (place.origin for place in self.outwards())
+        found = (
+            internals.instruction_outside(origin.traceback, is_inside)
+            for origin in origins
+            if not origin.in_jax_numerics
+        )
+        return next(filter(None, found), self)
+
     @property
     def _name_stack(self) -> str:
         stacks = [place.origin.name_stack for place in self.outwards()]
@@ -151,6 +192,10 @@ def calling_line() -> Frame:
 
 def is_users(file: str) -> bool:
     return not (_is_installed(file) or _is_framework(file))
+
+
+def _is_numerical(file: str) -> bool:
+    return internals.is_jax(file) or file.startswith(OUR_NUMERICS)
 
 
 @cache
