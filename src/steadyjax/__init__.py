@@ -10,6 +10,8 @@ from steadyjax._loss_scale import LossScale
 from steadyjax._softmax.cross_entropy import cross_entropy
 from steadyjax._softmax.logsumexp import logsumexp
 from steadyjax._softmax.probabilities import log_softmax, softmax
+from steadyjax._stop import stop_on_nan
+from steadyjax._stop.error import NanError
 from steadyjax._tiled.attention import attention
 from steadyjax._tiled.linear_cross_entropy import linear_cross_entropy
 
@@ -17,6 +19,7 @@ __all__ = [
     "Finding",
     "LossScale",
     "NanCause",
+    "NanError",
     "NanReport",
     "Report",
     "RoundingCause",
@@ -30,4 +33,5 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "softmax",
+    "stop_on_nan",
 ]

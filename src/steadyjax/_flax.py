@@ -1,4 +1,4 @@
-"""What `LossScale` knows of Flax, which it uses only if the program has imported it."""
+"""What we know of Flax, which we use only if the program has imported it."""
 
 import dataclasses
 import sys
@@ -64,3 +64,26 @@ def lost_updates(before: dict[str, Variable], tree: Any, aux: Any) -> list[str]:
         if written - returned_arrays:
             lost.append(path)
     return lost
+
+
+def tied_like(model: Any, tree: Any) -> Any:
+    """`tree`, with one NNX variable wherever `model` has the same one in many places.
+
+    Taking a pytree apart and putting it together again would untie shared weights.
+    """
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return tree
+
+    def is_variable(node: Any) -> bool:
+        return isinstance(node, nnx.Variable)
+
+    originals = dict(jax.tree.leaves_with_path(model, is_variable))
+    first: dict[int, Any] = {}
+
+    def tie(path: Any, node: Any) -> Any:
+        if not is_variable(node) or path not in originals:
+            return node
+        return first.setdefault(id(originals[path]), node)
+
+    return jax.tree.map_with_path(tie, tree, is_leaf=is_variable)

@@ -12,7 +12,7 @@ PACKAGE = Path(steadyjax.__file__).parent
 LAYERS = [
     {"__main__"},
     {"__init__", "_cli"},
-    {"_tiled"},
+    {"_tiled", "_stop"},
     {"_softmax", "_audit", "_find", "_check", "_loss_scale"},
     {"_inputs", "_sharding", "_chapters", "_flax"},
 ]

@@ -1,0 +1,146 @@
+"""Adding up and copying many arrays, in one compiled call for each set of devices."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import NDArray
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether this is a number or an array that could hold a NaN."""
+    if isinstance(leaf, Array | np.ndarray | np.generic):
+        return _is_inexact(leaf.dtype)
+    return isinstance(leaf, float | complex)
+
+
+@cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_scalar(leaf: Any) -> bool:
+    """Whether it is one number, or one on each device as `pmap` returns."""
+    if isinstance(leaf, Array):
+        return math.prod(leaf.sharding.shard_shape(leaf.shape)) == 1
+    return np.size(leaf) == 1
+
+
+def layout(leaf: Any) -> Hashable:
+    """What `jit` would know of a leaf, but not a number that may change every call."""
+    if isinstance(leaf, Array):
+        return leaf.shape, leaf.dtype, leaf.sharding
+    return leaf if isinstance(leaf, bool) else None
+
+
+def on_host(leaf: Any) -> NDArray[Any]:
+    if isinstance(leaf, Array) and not leaf.is_fully_addressable:
+        from jax.experimental import multihost_utils
+
+        leaf = multihost_utils.process_allgather(leaf, tiled=True)
+    return np.asarray(jax.device_get(leaf))
+
+
+def totals(floats: dict[int, Any]) -> dict[int, float]:
+    """The sum of each. It is not finite if an entry is not, or if it overflows.
+
+    On a CPU a sum is six times quicker than `isfinite(x).all()`, and needs no memory.
+    A max would be quick too, but there it can pass over a NaN.
+    """
+    sums = {}
+    arrays = {}
+    for position, leaf in floats.items():
+        if isinstance(leaf, Array):
+            arrays[position] = leaf
+        else:
+            sums[position] = 0.0 if np.isfinite(leaf).all() else math.nan
+    with _plain_settings():
+        for group in _by_devices(arrays.items()):
+            found = jax.device_get(_totals([arrays[position] for position in group]))
+            sums.update(zip(group, found.tolist(), strict=True))
+    return sums
+
+
+@jax.jit
+def _totals(arrays: list[Array]) -> Array:
+    def total(x: Array) -> Array:
+        x = jax.device_put(x, jax.memory.Space.Device) if _is_offloaded(x) else x
+        if jnp.iscomplexobj(x):
+            return total(x.real) + total(x.imag)
+        return x.astype(jnp.float32).sum()
+
+    return jnp.stack([total(x) for x in arrays])
+
+
+class Copier:
+    """Copies arrays into the memory of the last copies that it made.
+
+    On a CPU, to fill new memory takes four times as long.
+    """
+
+    def __init__(self) -> None:
+        self.spare: list[Array] = []
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        """The copies last until the next call."""
+        if not arrays:
+            return []
+        copies, self.spare = self.spare, []
+        fits = list(map(layout, copies)) == list(map(layout, arrays))
+        with _plain_settings():
+            if fits and not any(_place(x.sharding)[1] for x in arrays):
+                for group in _by_devices(enumerate(arrays)):
+                    old, new = ([xs[i] for i in group] for xs in (copies, arrays))
+                    for i, copy in zip(group, _overwrite(old, new, True), strict=True):
+                        copies[i] = copy
+            else:
+                copies.clear()  # So that there are never two copies.
+                copies = jax.device_put(list(arrays), may_alias=False)
+        self.spare = copies
+        return copies
+
+
+@jax.jit(donate_argnums=0)
+def _overwrite(old: list[Array], new: list[Array], true: Array) -> list[Array]:
+    # With a plain copy, the compiler of JAX 0.12 goes through a temporary.
+    return [lax.select(true, x, y) for x, y in zip(new, old, strict=True)]
+
+
+def _by_devices(arrays: Iterable[tuple[int, Array]]) -> Iterable[list[int]]:
+    """The positions of the arrays that one compiled call can take together."""
+    groups = defaultdict(list)
+    for position, array in arrays:
+        groups[_place(array.sharding)].append(position)
+    return groups.values()
+
+
+@lru_cache(maxsize=256)
+def _place(sharding: Any) -> tuple[Hashable, bool]:
+    """Its devices, and whether it is offloaded from them."""
+    devices = getattr(sharding, "mesh", None) or frozenset(sharding.device_set)
+    device = next(iter(sharding.addressable_devices))
+    return devices, sharding.memory_kind != device.default_memory().kind
+
+
+def _is_offloaded(x: Array) -> bool:
+    return bool(jax.typeof(x).memory_space != jax.memory.Space.Device)
+
+
+@contextlib.contextmanager
+def _plain_settings() -> Iterator[None]:
+    """The user's mesh, checks and guards are for the step, and not for these calls."""
+    with (
+        jax.set_mesh(None),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield

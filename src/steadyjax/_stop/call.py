@@ -1,0 +1,170 @@
+"""One call of a step: its arguments as they were before it, and what came of it."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.tree_util import keystr
+
+from steadyjax._flax import tied_like
+from steadyjax._stop import arrays, guards
+
+TRACED = (
+    "stop_on_nan looks at the values of each call, so it can't be inside `jit`, "
+    "`scan`, `grad` or `vmap`. Put it outermost, as in `stop_on_nan(jax.jit(step))`. "
+    "The step without it is `step.__wrapped__`."
+)
+
+
+class Arguments(NamedTuple):
+    """All that a function gets, with what a `partial` or a method has bound."""
+
+    bound: tuple[Any, ...]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    bound_kwargs: dict[str, Any]
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(function, *self.bound, **self.bound_kwargs)
+
+    def apply(self, function: Callable[..., Any]) -> Any:
+        return self.bind(function)(*self.args, **self.kwargs)
+
+
+def unbound(step: Callable[..., Any]) -> tuple[Callable[..., Any], Arguments]:
+    """The function at the heart of a step, and what is bound to it."""
+    bound: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = {}
+    while isinstance(step, partial):
+        bound = (*step.args, *bound)
+        keywords = step.keywords | keywords
+        step = step.func
+    if inspect.ismethod(step):
+        bound = (step.__self__, *bound)
+        step = step.__func__
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(step)):
+        bound = (step, *bound)
+        step = operator.call
+    return step, Arguments(bound, (), {}, keywords)
+
+
+class Call:
+    """A call that is about to be made, or has been."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        self.function = function
+        self.arguments = arguments  # The step may delete these, or change them.
+        self.given, self.structure = jax.tree.flatten(arguments)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in self.given):
+            raise TypeError(TRACED)
+        self.kept = list(map(_read, self.given))  # The same leaves, safe from it.
+
+    def keep(self, positions: list[int], copy: arrays.Copier) -> None:
+        copies = copy([self.given[position] for position in positions])
+        for position, array in zip(positions, copies, strict=True):
+            self.kept[position] = array
+
+    def deleted(self) -> list[int]:
+        return [position for position, x in enumerate(self.given) if _is_deleted(x)]
+
+    @property
+    def is_whole(self) -> bool:
+        return not any(map(_is_deleted, self.kept))
+
+    def before(self) -> Arguments:
+        """The arguments as they were, in new containers."""
+        leaves = [
+            jax.new_ref(kept) if isinstance(given, jax.Ref) else kept
+            for given, kept in zip(self.given, self.kept, strict=True)
+        ]
+        restored: Arguments = tied_like(
+            self.arguments, self.structure.unflatten(leaves)
+        )
+        return restored
+
+    def again(self) -> "Results":
+        """What the step gives for copies of the same arguments."""
+
+        def copied(x: Any) -> Any:
+            return x.copy() if isinstance(x, jax.Array | np.ndarray) else x
+
+        arguments = tied_like(self.arguments, jax.tree.map(copied, self.before()))
+        call = Call(self.function, arguments)
+        return Results(call, arguments.apply(self.function))
+
+
+class Results:
+    """The floats that a call returned, or stored in an argument as Flax NNX does.
+
+    Each has a position, which is the same from call to call.
+    """
+
+    def __init__(self, call: Call, returned: Any) -> None:
+        self.trees = returned, call.arguments
+        leaves, self.guards = guards.leaves_and_guards(returned)
+        if any(map(_hides_fields, leaves)):
+            self.trees = jax.tree.map(_opened, returned), call.arguments
+            leaves, self.guards = guards.leaves_and_guards(self.trees[0])
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            raise TypeError(TRACED)
+
+        given = set(map(id, call.given))
+        after, held_guards = guards.leaves_and_guards(call.arguments)
+        self.guards += [
+            guard
+            for guard in held_guards
+            if not given.issuperset(map(id, jax.tree.leaves(guard)))
+        ]
+        self.first_stored = len(leaves)
+        leaves += [None if id(x) in given else x for x in map(_read, after)]
+        self.floats = {i: x for i, x in enumerate(leaves) if arrays.is_float(x)}
+        self.totals = arrays.totals(self.floats)
+
+        self.nans: set[int] = set()
+        # For a position and +inf or -inf, which entries hold that.
+        self.infinities: dict[tuple[int, float], Any] = {}
+        for position, total in self.totals.items():
+            if total - total != 0:
+                self._look_into(position)
+
+    def _look_into(self, position: int) -> None:
+        x = arrays.on_host(self.floats[position])
+        if np.isnan(x).any() or (np.iscomplexobj(x) and np.isinf(x).any()):
+            self.nans.add(position)
+            return
+        for infinity in np.inf, -np.inf:
+            if (entries := np.asarray(x == infinity)).any():
+                self.infinities[position, infinity] = entries
+
+    def names(self, positions: set[int]) -> tuple[str, ...]:
+        returned, arguments = self.trees
+        names = [f"result{keystr(p)}" for p, _ in jax.tree.leaves_with_path(returned)]
+        for path, _ in jax.tree.leaves_with_path(arguments):
+            names.append(f"the new {keystr(path).removeprefix('.')}")
+        return tuple(names[position] for position in sorted(positions))
+
+
+def _read(leaf: Any) -> Any:
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+
+
+def _is_deleted(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def _hides_fields(leaf: Any) -> bool:
+    """Whether it is a record that is not a pytree, such as a plain dataclass."""
+    if isinstance(leaf, jax.Array) or callable(leaf):
+        return False
+    return hasattr(leaf, "__dict__") or hasattr(leaf, "__dataclass_fields__")
+
+
+def _opened(leaf: Any) -> Any:
+    if not _hides_fields(leaf):
+        return leaf
+    fields = getattr(leaf, "__dataclass_fields__", None) or vars(leaf)
+    return {name: getattr(leaf, name, None) for name in fields}

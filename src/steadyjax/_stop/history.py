@@ -1,0 +1,63 @@
+"""What earlier calls show: which results are the state, and whether a step moved it."""
+
+import weakref
+
+import jax
+
+from steadyjax._stop import arrays, guards
+from steadyjax._stop.call import Call, Results
+
+# A guard of the user's own has no limit that we can read. This is `LossScale`'s.
+PATIENCE = 10
+
+
+class History:
+    """It keeps no array alive."""
+
+    def __init__(self) -> None:
+        self.results: dict[int, weakref.ref[jax.Array]] = {}
+        self.totals: dict[int, float] = {}
+        self.moving: set[int] = set()  # The results that have been seen to change.
+        self.skips = 0  # In a row.
+
+    def record(self, results: Results, is_skipped: bool) -> None:
+        self.moving |= self._changed(results)
+        self.totals = results.totals
+        self.results = {
+            position: weakref.ref(x)
+            for position, x in results.floats.items()
+            if isinstance(x, jax.Array)
+        }
+        self.skips = self.skips + 1 if is_skipped else 0
+
+    def passed_back(self, call: Call) -> set[int]:
+        """The results of the last call that the loop has given to this one."""
+        given = {id(leaf) for leaf in call.given if isinstance(leaf, jax.Array)}
+        return {i for i, result in self.results.items() if id(result()) in given}
+
+    def state(self, call: Call, results: Results) -> set[int]:
+        """The results that the next call is likely to get."""
+        stored = {i for i in results.floats if i >= results.first_stored}
+        return (self.passed_back(call) | stored) & weights(results)
+
+    def was_skipped(self, call: Call, results: Results) -> bool:
+        """Whether a guard says so, or weights that usually move have stood still."""
+        _, old_guards = guards.leaves_and_guards(call.before())
+        if guards.skipped(old_guards, results.guards):
+            return True
+        state = self.state(call, results)
+        stood_still = state & self.moving and not state & self._changed(results)
+        return bool(stood_still) and self.skips + 1 < PATIENCE
+
+    def _changed(self, results: Results) -> set[int]:
+        return {
+            position
+            for position, total in results.totals.items()
+            if total != self.totals.get(position, total)
+        }
+
+
+def weights(results: Results) -> set[int]:
+    """The results less the scalars, which are metrics unless there is nothing else."""
+    large = {i for i, x in results.floats.items() if not arrays.is_scalar(x)}
+    return large or set(results.floats)

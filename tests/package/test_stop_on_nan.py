@@ -1,0 +1,539 @@
+"""stop_on_nan: when it stops, what it hands back, and what a healthy call costs."""
+
+import dataclasses
+import functools
+import gc
+import pickle
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+from numpy import inf, nan
+from numpy.testing import assert_array_equal
+
+from steadyjax import LossScale, NanError, _stop, find_nan, stop_on_nan
+from tests.package.devices import two_devices
+
+GOOD = np.ones((2, 4), np.float32)
+BAD = np.float32([[1, 1, 1, 1], [1, 1, -1, 1]])
+ADAM = optax.adam(0.1)
+
+
+def loss(w, x):
+    return ((jnp.sqrt(x) * w) ** 2).mean()  # guilty
+
+
+def train(state, x):
+    w, moments = state
+    value, grad = jax.value_and_grad(loss)(w, x)
+    updates, moments = ADAM.update(grad, moments)
+    return (w + updates, moments), value
+
+
+donating = jax.jit(train, donate_argnums=0)
+
+
+def start():
+    w = jnp.arange(1.0, 5.0)
+    return w, ADAM.init(w)
+
+
+def run(step, state, batches):
+    for batch in batches:
+        state, *_ = step(state, batch)
+    return state
+
+
+def stopped(call, *args, **kwargs):
+    with pytest.raises(NanError) as caught:
+        call(*args, **kwargs)
+    return caught.value
+
+
+def assert_same(got, want):
+    jax.tree.map(partial(assert_array_equal, strict=True), got, want)
+
+
+def assert_blames_the_line(error):
+    assert error.report.causes[0].source.endswith("# guilty")
+    assert str(error.report) in str(error) and f"Call {error.number} " in str(error)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen = []
+    monkeypatch.setattr(_stop, "find_nan", lambda f: seen.append(f) or find_nan(f))
+    return seen
+
+
+@pytest.mark.parametrize("healthy", [0, 3])
+@pytest.mark.parametrize(
+    "step",
+    [train, jax.jit(train), donating, lambda state, x: donating(state, x)],
+    ids=["eager", "jit", "donating", "calls one that donates"],
+)
+def test_the_first_bad_call_stops_the_run(step, healthy):
+    error = stopped(run, stop_on_nan(step), start(), [GOOD] * healthy + [BAD, GOOD])
+    assert isinstance(error, FloatingPointError) and error.number == healthy
+    assert_blames_the_line(error)
+    assert_same(error.inputs, (run(step, start(), [GOOD] * healthy), BAD))
+
+
+def test_a_healthy_run_is_unchanged_and_never_replayed(replays):
+    traces = []
+
+    @jax.jit(donate_argnums=0)
+    def step(state, x):
+        traces.append(x)
+        return train(state, x)
+
+    state = start()
+    got = run(stop_on_nan(step), state, [GOOD] * 4)
+    assert state[0].is_deleted() and len(traces) == 1 and not replays
+    assert_same(got, run(donating, start(), [GOOD] * 4))
+
+
+def test_the_inputs_outlast_later_calls_and_can_be_replayed():
+    step = stop_on_nan(donating)
+    error = stopped(run, step, start(), [GOOD, GOOD, BAD])
+    run(step, start(), [GOOD] * 3)
+    assert_same(error.inputs[0], run(donating, start(), [GOOD] * 2))
+    assert find_nan(step.__wrapped__)(*error.inputs).causes == error.report.causes
+    assert stopped(step, *error.inputs).number == 6
+
+
+def test_keywords_static_arguments_and_keys():
+    @stop_on_nan
+    @jax.jit(static_argnames=("name", "times"), donate_argnames=("w", "key"))
+    def step(name, key, times, *, w, x):
+        for _ in range(times):
+            w = w + loss(w, x)
+        return jax.random.fold_in(key, len(name)), w
+
+    key, w = jax.random.key(0), jnp.zeros(4)
+    for _ in range(2):
+        key, w = step("run", key, 2, w=w, x=GOOD)
+    data = jax.random.key_data(key).tolist()
+    error = stopped(step, "run", key, 2, w=w, x=BAD)
+    assert_blames_the_line(error)
+    assert error.inputs[::2] == ("run", 2) and key.is_deleted()
+    assert jax.random.key_data(error.inputs[1]).tolist() == data
+    assert_same(error.kwargs, {"w": jnp.zeros(4), "x": BAD})
+
+
+def test_what_a_partial_binds_is_kept_for_the_replay():
+    assert_blames_the_line(stopped(stop_on_nan(partial(donating, start())), BAD))
+
+
+def test_a_method_and_a_step_that_is_wrapped_twice():
+    class Trainer:
+        @stop_on_nan
+        @stop_on_nan
+        def step(self, state, x):
+            """One step."""
+            return donating(state, x)
+
+    assert_blames_the_line(stopped(run, Trainer().step, start(), [GOOD, BAD]))
+    assert (Trainer.step.__name__, Trainer.step.__doc__) == ("step", "One step.")
+    assert not isinstance(Trainer.step.__wrapped__, type(Trainer.step))
+    assert stop_on_nan(donating).lower(start(), GOOD).as_text()
+
+
+def test_a_step_that_changes_its_argument():
+    @stop_on_nan
+    def step(holder, x):
+        holder["state"], _ = donating(holder["state"], x)
+
+    holder = {"state": start()}
+    step(holder, GOOD)
+    error = stopped(step, holder, BAD)
+    assert_blames_the_line(error)
+    assert_same(error.inputs[0]["state"], run(donating, start(), [GOOD]))
+
+
+def test_a_ref_is_watched_and_given_back():
+    @stop_on_nan
+    @jax.jit
+    def step(total, x):
+        total[...] += jnp.sqrt(x).sum()
+
+    total = jax.new_ref(jnp.zeros(()))
+    step(total, GOOD)
+    assert stopped(step, total, BAD).inputs[0][...] == 8
+
+
+@pytest.mark.parametrize("is_pmap", [False, pytest.param(True, marks=two_devices)])
+def test_a_step_that_logs_runs_and_stops(is_pmap):
+    inner = jax.pmap(train, donate_argnums=0) if is_pmap else donating
+    log = []
+
+    def state():
+        return (
+            jax.tree.map(lambda x: jnp.stack([x, x]), start()) if is_pmap else start()
+        )
+
+    @stop_on_nan
+    @functools.wraps(inner)
+    def step(state, x):
+        log.append("started")
+        state, value = inner(state, x)
+        return state, float(value.mean())
+
+    two_in = run(step, state(), [GOOD] * 2)
+    assert len(log) == 2
+    error = stopped(step, two_in, BAD)
+    assert not error.report.ok and "result[1]" in error.report.spoiled
+    assert "traced" in error.report.notes[0]
+    assert_same(error.inputs[0], run(inner, state(), [GOOD] * 2))
+
+
+def test_a_donation_that_comes_without_warning_is_admitted_and_then_expected():
+    @stop_on_nan
+    def step(state, x, number):
+        return donating(state, x) if number else (state, 0.0)
+
+    state, _ = step(start(), GOOD, 0)
+    assert "never donated" in stopped(step, state, BAD, 1).report.notes[0]
+    assert_blames_the_line(stopped(step, start(), BAD, 1))
+
+
+@pytest.mark.parametrize("fault", [nan, inf])
+def test_a_fault_that_does_not_recur(fault):
+    flukes = [fault]
+    step = stop_on_nan(lambda w: w * (flukes.pop() if flukes else 1))
+    error = stopped(step, jnp.ones(3))
+    assert not error.report.ok and "didn't recur" in str(error)
+
+
+@dataclasses.dataclass
+class Metrics:
+    loss: jax.Array
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda: jnp.zeros(300_001).at[123_456].set(nan),
+        lambda: jnp.float16([1, nan]),
+        lambda: jnp.bfloat16([1, nan]),
+        lambda: jnp.array([1, nan], jnp.float8_e4m3fn),
+        lambda: jnp.complex64([1, complex(0, nan)]),
+        lambda: np.array([1, nan]),
+        lambda: nan,
+        lambda: Metrics(jnp.float32(nan)),
+    ],
+)
+def test_one_nan_is_seen_in_any_kind_of_result(result, monkeypatch):
+    monkeypatch.setattr(_stop, "find_nan", None)
+    error = stopped(stop_on_nan(lambda: ("text", 1, jnp.ones(2), result())))
+    assert [name[:9] for name in error.report.spoiled] == ["result[3]"]
+
+
+def test_results_that_are_huge_or_not_floats_are_healthy(replays):
+    huge = jnp.full(9, 3e38), jnp.full(9, 6e4, "float16"), np.full(2, 1e308)
+    others = jax.random.key(0), jnp.arange(2), jnp.zeros(0), "text", None, jnp.sin
+    returned = huge, others
+    with jax.debug_infs(), jax.transfer_guard("disallow"):
+        assert stop_on_nan(lambda: returned)() is returned
+    assert not replays
+
+
+def test_bad_use():
+    with pytest.raises(TypeError, match="takes a function"):
+        stop_on_nan(jnp.ones(3))
+    with pytest.raises(TypeError, match="Put it outermost"):
+        jax.jit(stop_on_nan(jnp.sin))(1.0)
+    with pytest.raises(TypeError, match="Put it outermost"):
+        jax.grad(lambda x: stop_on_nan(lambda: x * 2)())(1.0)
+    with pytest.raises(TypeError, match="missing 1 required"):
+        stop_on_nan(donating)(start())
+
+
+def test_the_error_pickles_even_if_an_argument_does_not():
+    step = stop_on_nan(lambda state, x, extra: donating(state, x))
+    error = stopped(step, start(), BAD, {"f": lambda: 0, "w": GOOD})
+    error.add_note("on worker 3")
+    loaded = pickle.loads(pickle.dumps(error))
+    assert (str(loaded), loaded.number) == (str(error), 0)
+    assert loaded.report == error.report and loaded.__notes__ == ["on worker 3"]
+    assert_same(loaded.inputs, (start(), BAD, {"['w']": GOOD}))
+
+
+def live_bytes():
+    gc.collect()
+    return sum(x.nbytes for x in jax.live_arrays())
+
+
+@pytest.mark.parametrize("donate", [(), (0,)], ids=["nothing", "the state"])
+@pytest.mark.parametrize("is_plain", [False, True], ids=["jit", "plain"])
+def test_only_what_is_donated_is_copied(donate, is_plain):
+    jitted = jax.jit(lambda w, frozen: w + frozen, donate_argnums=donate)
+    step = stop_on_nan((lambda *args: jitted(*args)) if is_plain else jitted)
+    w, frozen = jnp.zeros(1000) + 1, jnp.zeros(1000) + 2
+    baseline = live_bytes()
+    if is_plain:  # Its first call shows what it donates.
+        w = step(w, frozen)
+    for _ in range(3):
+        w = step(w, frozen)
+        assert live_bytes() - baseline == len(donate) * w.nbytes
+
+
+def test_a_state_that_starts_in_numpy_is_kept_once_it_is_donated():
+    step = stop_on_nan(lambda state, x: donating(state, x))
+    error = stopped(run, step, jax.device_get(start()), [GOOD, BAD])
+    assert_same(error.inputs[0], run(donating, start(), [GOOD]))
+
+
+# Several devices.
+
+
+@two_devices
+def test_pmap():
+    def replicas():
+        return jax.tree.map(lambda x: jnp.stack([x, x]), start())
+
+    step = jax.pmap(train, donate_argnums=0)
+    error = stopped(run, stop_on_nan(step), replicas(), [GOOD] * 3 + [BAD])
+    assert_blames_the_line(error)
+    assert error.report.causes[0].devices == ((1,),)
+    want = run(step, replicas(), [GOOD] * 3)
+    assert_same(error.inputs[0], want)
+    assert error.inputs[0][0].sharding == want[0].sharding
+
+
+@two_devices
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("is_set", [False, True], ids=["no context", "set_mesh"])
+def test_copies_on_a_mesh_keep_their_sharding(kind, is_set):
+    mesh = jax.make_mesh((2,), ("i",), (kind,))
+    split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("i"), jax.P()))
+
+    @stop_on_nan
+    @jax.jit(donate_argnums=0)
+    def step(state, x):
+        root = jnp.sqrt(x)  # guilty
+        return ((state[0] + root, state[1] + 1),)
+
+    state = jax.device_put((GOOD, GOOD), (split, whole))
+    with jax.set_mesh(mesh if is_set else None):
+        error = stopped(run, step, state, [GOOD] * 3 + [BAD])
+    assert_blames_the_line(error)
+    assert_same(error.inputs[0], (4 * GOOD, 4 * GOOD))
+    for copy, sharding in zip(error.inputs[0], (split, whole), strict=True):
+        assert copy.sharding.is_equivalent_to(sharding, 2)
+
+
+@two_devices
+def test_arrays_on_different_devices_and_in_host_memory():
+    add = jax.jit(lambda w, x: w + jnp.sqrt(x), donate_argnums=0)
+    first, second = jax.devices()[:2]
+    host = jax.sharding.SingleDeviceSharding(first, memory_kind="pinned_host")
+
+    def both(state, x):
+        return ([add(w, GOOD) for w in state[:2]] + [jax.device_put(x**0.5, host)],)
+
+    state = [jax.device_put(GOOD, place) for place in (first, second, host)]
+    batches = map(jnp.asarray, [GOOD] * 3 + [BAD])
+    error = stopped(run, stop_on_nan(both), state, batches)
+    assert error.number == 3
+    assert_same(error.inputs[0], [4 * GOOD, 4 * GOOD, GOOD])
+    assert [w.devices() for w in error.inputs[0][:2]] == [{first}, {second}]
+
+
+# Infinities that are meant.
+
+
+@jax.jit(donate_argnums=0)
+def track_best(best, x, is_due):
+    value = -jnp.exp(x)  # guilty
+    return jnp.where(is_due, value, best)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda *a: float(f(*a))])
+def test_a_best_loss_so_far_costs_one_replay_and_can_still_go_bad(wrap, replays):
+    step = stop_on_nan(wrap(track_best))
+    best = -inf
+    for number in range(8):
+        best = step(best, float(number), number > 5)
+    assert len(replays) == 1 and np.isfinite(best)
+    assert stopped(step, best, 100.0, True).number == 8
+    assert stopped(step, -inf, nan, True).number == 9
+
+
+def test_reduce_on_plateau(replays):
+    optimiser = optax.chain(ADAM, optax.contrib.reduce_on_plateau(accumulation_size=5))
+
+    @stop_on_nan
+    @jax.jit(donate_argnums=0)
+    def step(state, x):
+        w, moments = state
+        value, grad = jax.value_and_grad(loss)(w, x)
+        updates, moments = optimiser.update(grad, moments, w, value=value)
+        return (w + updates, moments), value
+
+    run(step, (jnp.ones(4), optimiser.init(jnp.ones(4))), [GOOD] * 8)
+    assert len(replays) == 1
+
+
+def lengths(rng):
+    return rng.permutation(np.int32([1, 2, 3, 5, 6]))[:3]
+
+
+MASKS = {  # How to draw the argument, and how the step makes a mask of it.
+    "fixed": (lambda rng: None, lambda _: np.arange(6) < 4),
+    "boolean": (lambda rng: np.arange(6) < lengths(rng)[:, None], lambda keep: keep),
+    "padding": (
+        lambda rng: np.where(np.arange(6) < lengths(rng)[:, None], 3, 50_256),
+        lambda tokens: tokens != 50_256,
+    ),
+    "lengths": (lengths, lambda n: jnp.arange(6) < n[:, None]),
+}
+
+
+def masked_log_probs(make_mask):
+    @jax.jit
+    def step(scores, source):
+        logits = jnp.log(scores)  # guilty
+        return jax.nn.log_softmax(jnp.where(make_mask(source), logits, -inf))
+
+    return stop_on_nan(step)
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_is_learnt_and_hides_no_fault(name, replays):
+    draw, make_mask = MASKS[name]
+    step, rng = masked_log_probs(make_mask), np.random.default_rng(0)
+    scores = np.full((3, 6), 0.5, np.float32)
+    for _ in range(30):
+        assert np.isinf(step(scores, draw(rng))).any()
+    assert len(replays) <= 2
+
+    # An entry that earlier calls have masked, unless the mask is fixed.
+    source = draw(rng)
+    row, column = np.argwhere(np.broadcast_to(make_mask(source), (3, 6)).T)[-1][::-1]
+    for fault in 0, -1:
+        scores[row, column] = fault
+        assert_blames_the_line(stopped(step, scores, source))
+
+
+def test_a_mask_that_cannot_be_learnt_is_replayed_with_a_warning(monkeypatch):
+    monkeypatch.setattr(_stop, "MANY_REPLAYS", 3)
+    step = masked_log_probs(lambda n: jnp.arange(6) != n // 10)
+    scores = np.full(6, 0.5, np.float32)
+    with pytest.warns(UserWarning, match="keep moving"):
+        for n in 10, 20, 30:
+            step(scores, jnp.int32(n))
+    scores[1] = 0
+    assert_blames_the_line(stopped(step, scores, jnp.int32(30)))
+
+
+def test_a_step_that_logs_may_return_a_mask_but_not_an_infinite_loss():
+    @stop_on_nan
+    def step(best, x, keep):
+        value = float(jnp.exp(x))
+        return best, value, jnp.where(keep, x, -inf)
+
+    for keep in np.eye(3, dtype=bool):
+        step(inf, jnp.float32(1), keep)
+    assert stopped(step, inf, jnp.float32(100), keep).report.spoiled == ("result[1]",)
+
+
+# Steps that are skipped.
+
+
+def half_loss(w, x):
+    narrow = jax.lax.optimization_barrier(w.astype(jnp.float16))
+    return loss(narrow.astype(jnp.float32), x)
+
+
+@jax.jit(donate_argnums=0, static_argnames="guard")
+def scaled(state, x, guard=optax.tree.where):
+    scale, finite, value, grad = state["scale"].value_and_grad(half_loss)(state["w"], x)
+    w = guard(finite, state["w"] - 0.01 * grad, state["w"])
+    norm = jnp.linalg.norm(grad)
+    return state | {"w": w, "scale": scale, "norm": norm}, value, grad
+
+
+def scaled_state(initial, **settings):
+    scale = LossScale.create(initial, **settings)
+    return {"w": jnp.full(4, 3.0) + 1, "scale": scale, "norm": jnp.zeros(()) + 0}
+
+
+@pytest.mark.parametrize("minimum", [1, 2**8], ids=["backs off", "at its floor"])
+def test_skipped_steps_may_return_bad_metrics(minimum, replays):
+    state = scaled_state(2**17, minimum=minimum)
+    state["mask"] = jnp.float32([0, -inf])
+    batches = [GOOD] * 5 + [BAD, GOOD] * 12
+    state = run(stop_on_nan(scaled), state, batches)
+    assert state["scale"].scale == max(minimum, 2**2) and np.isfinite(state["w"]).all()
+    assert len(replays) == 1  # For the mask.
+
+
+@pytest.mark.parametrize("results", [1, 3], ids=["finite results", "bad metrics"])
+def test_a_stuck_scale_stops_the_run(results):
+    def step(state, x):
+        new, *metrics = scaled(state, x)
+        return (new | {"norm": jnp.zeros(())}, *metrics)[:results]
+
+    state = scaled_state(4, patience=3)
+    error = stopped(run, stop_on_nan(step), state, [GOOD] + [BAD] * 10)
+    assert error.number == 5 and "stuck" in str(error)
+    assert_blames_the_line(error)
+    assert error.inputs[0]["scale"].floor_failures == 2
+
+
+@pytest.mark.parametrize("healthy", [0, 2])
+def test_a_skipped_step_that_spoils_the_state_stops_the_run(healthy):
+    step = partial(scaled, guard=lambda finite, new, old: new)
+    batches = [GOOD] * healthy + [BAD] + [GOOD] * (healthy == 0)
+    error = stopped(run, stop_on_nan(step), scaled_state(4), batches)
+    assert error.number == healthy
+    assert_blames_the_line(error)
+    assert_same(error.inputs[0], run(step, scaled_state(4), [GOOD] * healthy))
+
+
+def test_a_nan_beside_a_scale_that_did_not_back_off_stops_the_run():
+    def step(state, x):
+        return scaled(state, GOOD)[0], loss(1, x)
+
+    state = scaled_state(4, growth_interval=1)
+    assert stopped(run, stop_on_nan(step), state, [GOOD, GOOD, BAD]).number == 2
+
+
+@pytest.mark.parametrize("shape", [(), (4,)], ids=str)
+def test_apply_if_finite_skips_until_it_gives_up(shape):
+    optimiser = optax.apply_if_finite(optax.sgd(0.1), max_consecutive_errors=2)
+
+    @stop_on_nan
+    @jax.jit
+    def step(state, x):
+        w, counts = state
+        value, grad = jax.value_and_grad(loss)(w, x)
+        updates, counts = optimiser.update(grad, counts)
+        return (w + updates, counts), value
+
+    w = jnp.ones(shape)
+    error = stopped(run, step, (w, optimiser.init(w)), [BAD, BAD, GOOD] + [BAD] * 9)
+    assert error.number == 5 and np.isfinite(error.inputs[0][0]).all()
+    assert_blames_the_line(error)
+
+
+def test_a_guard_of_ones_own_may_skip_but_not_for_ever():
+    @stop_on_nan
+    @jax.jit(donate_argnums=0)
+    def step(state, x):
+        new, value = train(state, x)
+        return optax.tree.where(jnp.isfinite(value), new, state), value
+
+    error = stopped(run, step, start(), [GOOD, GOOD, BAD, GOOD] + [BAD] * 20)
+    assert error.number == 13
+    assert_blames_the_line(error)
+
+
+def test_a_step_that_never_moves_its_state_has_not_skipped():
+    evaluate = stop_on_nan(jax.jit(lambda w, x: (w, loss(w, x))))
+    assert stopped(run, evaluate, jnp.ones(4), [GOOD] * 3 + [BAD]).number == 3
