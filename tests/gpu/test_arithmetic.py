@@ -102,6 +102,20 @@ def test_whether_an_embeddings_gradient_repeats(flags, repeats):
     assert (len(results) == 1) == repeats
 
 
+def test_the_flag_that_repeats_a_run_gives_no_batch_invariance():
+    a, b = normal(256, 1024), normal(1024, 512, seed=1)
+    product = jax.jit(jnp.matmul, compiler_options={"xla_gpu_deterministic_ops": True})
+    assert (product(a[:1], b)[0] != product(a, b)[0]).any()
+
+
+def test_jit_cancels_two_constants_in_bfloat16():
+    def coarse(x):
+        return (x + 200) - 200
+
+    x = jnp.bfloat16(normal(4096))
+    assert (jax.jit(coarse)(x) == x).all() and (coarse(x) != x).mean() > 0.9
+
+
 def test_a_file_runs_only_where_it_was_exported_for():
     def exported(*platforms):
         return jax.export.export(jax.jit(jnp.sin), platforms=platforms)(jnp.float32(1))

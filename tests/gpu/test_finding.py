@@ -29,6 +29,16 @@ def test_a_product_in_tf32_is_named_and_its_cure_works():
         assert find_rounding(distances, tolerance=1e-3)(x).ok
 
 
+def test_a_nan_that_only_tf32_makes_is_found():
+    def lengths(x):
+        return jnp.sqrt(distances(x) + 0.1)
+
+    x = jnp.float32(10 + np.random.default_rng(0).normal(size=(256, 128)))
+    assert [c.operation for c in find_nan(jax.jit(lengths))(x).causes] == ["sqrt"]
+    with jax.default_matmul_precision("highest"):
+        assert find_nan(jax.jit(lengths))(x).ok
+
+
 def test_a_rounding_that_the_compiler_skips_gets_a_note():
     rotary, arguments, _, _ = FAULTS["rotary angles"]
     report = find_rounding(jax.jit(rotary))(*arguments)

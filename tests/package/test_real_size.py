@@ -17,7 +17,7 @@ loss_and_gradients = jax.value_and_grad(linear_cross_entropy, (0, 1))
 causal = partial(attention, is_causal=True)
 each_mesh = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 each_accelerator = pytest.mark.parametrize("platform", ["cuda", "tpu"])
-cpu_bound = cpu_only("a GPU needs more memory than this: see book/api.md")
+cpu_bound = cpu_only("a GPU needs more memory: see book/accelerators.md")
 each_half = pytest.mark.parametrize(
     ("dtype", "short"), [("bfloat16", "bf16"), ("float16", "f16")]
 )

@@ -72,7 +72,7 @@ def measure(case: Case) -> Measurement:
     ours_mib, peer_mib = map(temporary_mib, programs)
     row = [
         case.name,
-        f"{1000 * ours:,.1f} / {1000 * peer:,.1f}",
+        f"{1000 * ours:,.2f} / {1000 * peer:,.2f}",
         f"{ours / peer:.2f}",
         f"{ours_mib:,.1f} / {peer_mib:,.1f}",
     ]

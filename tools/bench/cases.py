@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 
 def normal(*shape: int, seed: int = 0, size: float = 1.0) -> jax.Array:
-    return jnp.asarray(np.random.default_rng(seed).normal(0, size, shape), jnp.float32)
+    return size * jax.random.normal(jax.random.key(seed), shape, jnp.float32)
 
 
 def labels(count: int, classes: int) -> jax.Array:
@@ -38,9 +38,9 @@ def with_gradients(f: Function, count: int) -> Function:
     return jax.value_and_grad(lambda *args: (f(*args) ** 2).sum(), range(count))
 
 
-def row_cases() -> Iterator[Case]:
+def row_cases(rows: int, classes: int) -> Iterator[Case]:
     def logits() -> tuple[jax.Array]:
-        return (normal(2048, 2048, size=3),)
+        return (normal(rows, classes, size=3),)
 
     for name, limit in [("softmax", 1.3), ("log_softmax", 2.0), ("logsumexp", 2.0)]:
         ours, peer = (partial(getattr(m, name), axis=-1) for m in (steadyjax, jax.nn))
@@ -49,13 +49,13 @@ def row_cases() -> Iterator[Case]:
         "`logsumexp` with weights",
         lambda a, b: steadyjax.logsumexp(a, -1, b),
         lambda a, b: jax.nn.logsumexp(a, -1, b),
-        lambda: (*logits(), abs(normal(2048, 2048, seed=1))),
+        lambda: (*logits(), abs(normal(rows, classes, seed=1))),
     )
     yield Case(
         "`cross_entropy`, with its gradient",
         jax.value_and_grad(lambda x, y: steadyjax.cross_entropy(x, y).mean()),
         jax.value_and_grad(lambda x, y: index_loss(x, y).mean()),
-        lambda: (*logits(), labels(2048, 2048)),
+        lambda: (*logits(), labels(rows, classes)),
         time_limit=1.5,
     )
 
@@ -124,17 +124,20 @@ def decoding_case() -> Case:
     )
 
 
-def loss_inputs(features: int, classes: int, dtype: str) -> tuple[jax.Array, ...]:
-    hidden = normal(2048, features).astype(dtype)
+def loss_inputs(
+    features: int, classes: int, dtype: str, tokens: int = 2048
+) -> tuple[jax.Array, ...]:
+    hidden = normal(tokens, features).astype(dtype)
     weights = normal(features, classes, size=features**-0.5).astype(dtype)
-    return hidden, weights, labels(2048, classes)
+    return hidden, weights, labels(tokens, classes)
+
+
+def plain_loss(hidden: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
+    logits = jnp.matmul(hidden, weights, preferred_element_type=jnp.float32)
+    return index_loss(logits, labels).mean()
 
 
 def loss_cases() -> Iterator[Case]:
-    def plain(hidden: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
-        logits = jnp.matmul(hidden, weights, preferred_element_type=jnp.float32)
-        return index_loss(logits, labels).mean()
-
     settings = [
         (256, 32_768, "float32", 1.25, 1 / 10),
         (768, 50_257, "float32", 1.25, 1 / 10),
@@ -145,7 +148,7 @@ def loss_cases() -> Iterator[Case]:
         yield Case(
             f"`linear_cross_entropy`, {features:,} by {classes:,}, {dtype}",
             jax.value_and_grad(steadyjax.linear_cross_entropy, (0, 1)),
-            jax.value_and_grad(plain, (0, 1)),
+            jax.value_and_grad(plain_loss, (0, 1)),
             partial(loss_inputs, features, classes, dtype),
             time_limit=time,
             memory_limit=memory,
@@ -167,11 +170,48 @@ def loss_cases() -> Iterator[Case]:
     )
 
 
+def gpu_cases() -> Iterator[Case]:
+    """Larger blocks, and training batches in bfloat16. cuDNN needs an NVIDIA GPU."""
+    causal = partial(steadyjax.attention, is_causal=True)
+    jaxs = partial(jax.nn.dot_product_attention, is_causal=True)
+    yield Case(
+        "`attention`, causal, long, with gradients, `block_size=2048`",
+        with_gradients(partial(causal, block_size=2048), 3),
+        with_gradients(jaxs, 3),
+        partial(attention_inputs, 1, 8192, 1, 64),
+    )
+
+    def batch() -> tuple[jax.Array, ...]:
+        return tuple(x.astype(jnp.bfloat16) for x in attention_inputs(4, 4096, 16, 128))
+
+    for kind in ("xla", "cudnn"):
+        yield Case(
+            f"`attention`, a training batch, beside `{kind}`",
+            with_gradients(causal, 3),
+            with_gradients(partial(jaxs, implementation=kind), 3),
+            batch,
+            agreement=4 * 2**-8,
+        )
+    for chunk_size in (128, 1024):
+        ours = partial(steadyjax.linear_cross_entropy, chunk_size=chunk_size)
+        yield Case(
+            f"`linear_cross_entropy`, a training batch, `{chunk_size=}`",
+            jax.value_and_grad(ours, (0, 1)),
+            jax.value_and_grad(plain_loss, (0, 1)),
+            partial(loss_inputs, 4096, 128_256, "bfloat16", tokens=16_384),
+            agreement=4 * 2**-8,
+        )
+
+
 def all_cases() -> list[Case]:
+    on_gpu = jax.default_backend() == "gpu"
+    # Smaller rows would take a GPU less time than the call from Python.
+    rows, classes = (8192, 32_768) if on_gpu else (2048, 2048)
     return [
-        *row_cases(),
+        *row_cases(rows, classes),
         *attention_cases(),
         *own_attention_cases(),
         decoding_case(),
         *loss_cases(),
+        *(gpu_cases() if on_gpu else []),
     ]
