@@ -29,7 +29,9 @@ SIGNATURES = {
     ),
     "audit": lambda fn, kind: ...,
     "find_nan": lambda f: ...,
-    "find_rounding": lambda f, dtype=None, tolerance=0.01: ...,
+    "stop_on_nan": lambda step: ...,
+    # The default tolerance was 0.01, and now suits the dtype.
+    "find_rounding": lambda f, dtype=None, tolerance=None: ...,
     "Report": lambda kind, checks, findings: ...,
     "Finding": (
         lambda verdict, case, quantity, conditions, logits, expected, got, chapter: ...

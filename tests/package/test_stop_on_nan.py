@@ -331,7 +331,7 @@ def test_copies_on_a_mesh_keep_their_sharding(kind, is_set):
 def test_arrays_on_different_devices_and_in_host_memory():
     add = jax.jit(lambda w, x: w + jnp.sqrt(x), donate_argnums=0)
     first, second = jax.devices()[:2]
-    host = jax.sharding.SingleDeviceSharding(first, memory_kind="pinned_host")
+    host = jax.device_put(0, first).sharding.with_memory_kind("pinned_host")
 
     def both(state, x):
         return ([add(w, GOOD) for w in state[:2]] + [jax.device_put(x**0.5, host)],)
@@ -354,12 +354,12 @@ def track_best(best, x, is_due):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda *a: float(f(*a))])
-def test_a_best_loss_so_far_costs_one_replay_and_can_still_go_bad(wrap, replays):
+def test_a_best_loss_so_far_is_learnt_and_can_still_go_bad(wrap, replays):
     step = stop_on_nan(wrap(track_best))
     best = -inf
     for number in range(8):
         best = step(best, float(number), number > 5)
-    assert len(replays) == 1 and np.isfinite(best)
+    assert len(replays) <= 1 and np.isfinite(best)
     assert stopped(step, best, 100.0, True).number == 8
     assert stopped(step, -inf, nan, True).number == 9
 
@@ -440,6 +440,28 @@ def test_a_step_that_logs_may_return_a_mask_but_not_an_infinite_loss():
     for keep in np.eye(3, dtype=bool):
         step(inf, jnp.float32(1), keep)
     assert stopped(step, inf, jnp.float32(100), keep).report.spoiled == ("result[1]",)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "plain"])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_the_log_of_an_argument_s_zero_is_not_a_mask(wrap, dtype):
+    stopped(stop_on_nan(wrap(lambda x: jnp.log(x))), np.array([2, 0], dtype))
+    stopped(stop_on_nan(lambda x: np.asarray(jnp.log(x))), np.array([2, 0], dtype))
+
+
+def test_an_infinite_setting_does_not_explain_an_infinite_loss():
+    step = stop_on_nan(lambda x, limit: float(jnp.minimum(jnp.exp(x), limit)))
+    step(1.0, limit=inf)
+    assert stopped(step, 100.0, limit=inf).number == 1
+
+
+def test_a_plain_step_is_not_run_again_for_an_infinity_that_it_passes_on():
+    batches = iter(range(9))
+    step = stop_on_nan(lambda best, w: (best * 1, w + next(batches)))
+    state = jnp.float32(inf), jnp.zeros(2)
+    for _ in range(3):
+        state = step(*state)
+    assert next(batches) == 3
 
 
 # Steps that are skipped.

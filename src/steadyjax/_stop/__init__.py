@@ -34,6 +34,11 @@ NOT_AGAIN = (
     "than its arguments, such as a global, a callback or the order of a GPU's sums, or "
     "the hardware is at fault."
 )
+SLOW = (
+    "stop_on_nan has replayed {count} healthy calls, because the infinities in {name} "
+    "keep moving. That is slow. Pass their mask as an argument, or return a finite "
+    "number in their place."
+)
 NOT_KEPT = (
     "The step deleted an argument that it had never donated before, so there is no "
     "copy to replay. Put stop_on_nan around the jitted function that donates."
@@ -105,7 +110,7 @@ class WatchedStep:
         functools.update_wrapper(self, step, updated=())
         self._function, self._bound = unbound(step)
         self._numbers = itertools.count()
-        self._replays = 0
+        self._replays = itertools.count(1)
         self._copier = Copier()
         self._donations = Donations()
         self._history = History()
@@ -161,25 +166,21 @@ class WatchedStep:
     def _require_meant(self, outcome: Outcome) -> None:
         """Raise, unless the infinities are meant. Then learn where to expect them."""
         _, call, results, bad = outcome
-        report = _replay(call)
-        if isinstance(report, str):
-            are_meant = are_plainly_meant(bad, call, results)
-        else:
-            # A replay is also clean if the infinities aren't there the second time.
-            are_meant = not report.spoiled and (
-                call.again().infinities.keys() >= results.infinities.keys()
-            )
-            self._replays += 1
-        if not are_meant:
-            raise self._error(outcome, report)
+        # A scalar that was finite is no best loss so far, though an argument is inf.
+        look_meant = not bad & self._history.finite_scalars(results) and (
+            are_plainly_meant(bad, call, results)
+        )
+        # To run a plain function again may repeat its effects, such as drawing a batch.
+        if call.is_compiled or not look_meant:
+            report = _replay(call)
+            if not (
+                look_meant if isinstance(report, str) else _clears(report, outcome)
+            ):
+                raise self._error(outcome, report)
+            if next(self._replays) == MANY_REPLAYS:
+                advice = SLOW.format(count=MANY_REPLAYS, name=results.names(bad)[0])
+                warnings.warn(advice, stacklevel=4)
         self._meant.learn(call, results)
-        if self._replays == MANY_REPLAYS:
-            warnings.warn(
-                f"stop_on_nan has replayed {MANY_REPLAYS} healthy calls, because the "
-                f"infinities in {results.names(bad)[0]} keep moving. That is slow. "
-                "Pass their mask as an argument, or return a finite number instead.",
-                stacklevel=4,
-            )
 
     def _error(
         self, outcome: Outcome, report: NanReport | str, event: str = BAD_RESULT
@@ -204,10 +205,18 @@ def _replay(call: Call) -> NanReport | str:
         return NOT_KEPT
     before = call.before()
     try:
-        report = find_nan(before.bind(call.function))(*before.args, **before.kwargs)
+        with warnings.catch_warnings(action="ignore"):  # The call has given its own.
+            report = find_nan(before.bind(call.function))(*before.args, **before.kwargs)
         if report.error:  # The call itself raised nothing. Memory may have run out.
             raise report.error
     except Exception as error:  # Whatever it is, the user must still get the inputs.
-        reason = str(error).partition("\n")[0]
+        reason = str(error).partition("\n\n")[0]
         return f"The step couldn't be replayed. {type(error).__name__}: {reason}"
     return report
+
+
+def _clears(report: NanReport, outcome: Outcome) -> bool:
+    """A report is also clean if the infinities weren't there the second time."""
+    return not report.spoiled and (
+        outcome.call.again().infinities.keys() >= outcome.results.infinities.keys()
+    )

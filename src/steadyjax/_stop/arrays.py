@@ -3,8 +3,8 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import jax
@@ -33,11 +33,11 @@ def is_scalar(leaf: Any) -> bool:
     return np.size(leaf) == 1
 
 
-def layout(leaf: Any) -> Hashable:
-    """What `jit` would know of a leaf, but not a number that may change every call."""
+def layout(leaf: Any) -> int:
+    """A hash of what `jit` knows of a leaf, less a number, which may keep changing."""
     if isinstance(leaf, Array):
-        return leaf.shape, leaf.dtype, leaf.sharding
-    return leaf if isinstance(leaf, bool) else None
+        return hash((leaf.shape, leaf.dtype, leaf.sharding))
+    return leaf if isinstance(leaf, bool) else -1
 
 
 def on_host(leaf: Any) -> NDArray[Any]:
@@ -63,8 +63,8 @@ def totals(floats: dict[int, Any]) -> dict[int, float]:
             sums[position] = 0.0 if np.isfinite(leaf).all() else math.nan
     with _plain_settings():
         for group in _by_devices(arrays.items()):
-            found = jax.device_get(_totals([arrays[position] for position in group]))
-            sums.update(zip(group, found.tolist(), strict=True))
+            found = _totals([arrays[position] for position in group])
+            sums.update(zip(group, np.asarray(found).tolist(), strict=True))
     return sums
 
 
@@ -86,24 +86,30 @@ class Copier:
     """
 
     def __init__(self) -> None:
-        self.spare: list[Array] = []
+        self.layouts: list[int] = []
+        self.spare: list[tuple[list[int], list[Array]]] = []  # Positions, copies.
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+    def __call__(self, arrays: list[Array], layouts: list[int]) -> list[Array]:
         """The copies last until the next call."""
+        spare, self.spare = self.spare, []
         if not arrays:
             return []
-        copies, self.spare = self.spare, []
-        fits = list(map(layout, copies)) == list(map(layout, arrays))
+        if layouts != self.layouts or not spare:
+            spare = [(group, []) for group in _by_devices(enumerate(arrays))]
+        self.layouts = layouts
+
+        copies = list(arrays)
         with _plain_settings():
-            if fits and not any(_place(x.sharding)[1] for x in arrays):
-                for group in _by_devices(enumerate(arrays)):
-                    old, new = ([xs[i] for i in group] for xs in (copies, arrays))
-                    for i, copy in zip(group, _overwrite(old, new, True), strict=True):
-                        copies[i] = copy
-            else:
-                copies.clear()  # So that there are never two copies.
-                copies = jax.device_put(list(arrays), may_alias=False)
-        self.spare = copies
+            for group, old in spare:
+                new = [arrays[position] for position in group]
+                if old and not _is_offloaded(new[0]):
+                    old[:] = _overwrite(old, new, True)
+                else:
+                    old.clear()  # So that there are never two copies.
+                    old += jax.device_put(new, may_alias=False)
+                for position, copy in zip(group, old, strict=True):
+                    copies[position] = copy
+        self.spare = spare
         return copies
 
 
@@ -117,16 +123,10 @@ def _by_devices(arrays: Iterable[tuple[int, Array]]) -> Iterable[list[int]]:
     """The positions of the arrays that one compiled call can take together."""
     groups = defaultdict(list)
     for position, array in arrays:
-        groups[_place(array.sharding)].append(position)
+        sharding = array.sharding
+        devices = getattr(sharding, "mesh", None) or frozenset(sharding.device_set)
+        groups[devices, sharding.memory_kind].append(position)
     return groups.values()
-
-
-@lru_cache(maxsize=256)
-def _place(sharding: Any) -> tuple[Hashable, bool]:
-    """Its devices, and whether it is offloaded from them."""
-    devices = getattr(sharding, "mesh", None) or frozenset(sharding.device_set)
-    device = next(iter(sharding.addressable_devices))
-    return devices, sharding.memory_kind != device.default_memory().kind
 
 
 def _is_offloaded(x: Array) -> bool:

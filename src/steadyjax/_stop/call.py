@@ -1,6 +1,7 @@
 """One call of a step: its arguments as they were before it, and what came of it."""
 
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -59,17 +60,31 @@ class Call:
         self.function = function
         self.arguments = arguments  # The step may delete these, or change them.
         self.given, self.structure = jax.tree.flatten(arguments)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in self.given):
-            raise TypeError(TRACED)
-        self.kept = list(map(_read, self.given))  # The same leaves, safe from it.
+        _require_values(self.given)
+        self.layouts = list(map(arrays.layout, self.given))
+        self.kept = _read(self.given)  # The same leaves, safe from the step.
 
     def keep(self, positions: list[int], copy: arrays.Copier) -> None:
-        copies = copy([self.given[position] for position in positions])
+        originals = [self.given[position] for position in positions]
+        copies = copy(originals, [self.layouts[position] for position in positions])
         for position, array in zip(positions, copies, strict=True):
             self.kept[position] = array
 
+    def with_leaves(self, leaves: list[Any]) -> Arguments:
+        tree = jax.tree.unflatten(self.structure, leaves)
+        rebuilt: Arguments = tied_like(self.arguments, tree)
+        return rebuilt
+
     def deleted(self) -> list[int]:
         return [position for position, x in enumerate(self.given) if _is_deleted(x)]
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the function's Python code only runs to trace it, as under `jit`."""
+        lower = getattr(self.function, "lower", None)
+        # `functools.wraps` lends a plain function the attributes of a `pmap`.
+        lent = getattr(getattr(self.function, "__wrapped__", None), "lower", None)
+        return lower is not None and lower is not lent
 
     @property
     def is_whole(self) -> bool:
@@ -81,10 +96,7 @@ class Call:
             jax.new_ref(kept) if isinstance(given, jax.Ref) else kept
             for given, kept in zip(self.given, self.kept, strict=True)
         ]
-        restored: Arguments = tied_like(
-            self.arguments, self.structure.unflatten(leaves)
-        )
-        return restored
+        return self.with_leaves(leaves)
 
     def again(self) -> "Results":
         """What the step gives for copies of the same arguments."""
@@ -109,8 +121,7 @@ class Results:
         if any(map(_hides_fields, leaves)):
             self.trees = jax.tree.map(_opened, returned), call.arguments
             leaves, self.guards = guards.leaves_and_guards(self.trees[0])
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            raise TypeError(TRACED)
+        _require_values(leaves)
 
         given = set(map(id, call.given))
         after, held_guards = guards.leaves_and_guards(call.arguments)
@@ -120,7 +131,7 @@ class Results:
             if not given.issuperset(map(id, jax.tree.leaves(guard)))
         ]
         self.first_stored = len(leaves)
-        leaves += [None if id(x) in given else x for x in map(_read, after)]
+        leaves += [None if id(x) in given else x for x in _read(after)]
         self.floats = {i: x for i, x in enumerate(leaves) if arrays.is_float(x)}
         self.totals = arrays.totals(self.floats)
 
@@ -128,7 +139,7 @@ class Results:
         # For a position and +inf or -inf, which entries hold that.
         self.infinities: dict[tuple[int, float], Any] = {}
         for position, total in self.totals.items():
-            if total - total != 0:
+            if not math.isfinite(total):
                 self._look_into(position)
 
     def _look_into(self, position: int) -> None:
@@ -148,8 +159,14 @@ class Results:
         return tuple(names[position] for position in sorted(positions))
 
 
-def _read(leaf: Any) -> Any:
-    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+def _require_values(leaves: list[Any]) -> None:
+    if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
+        raise TypeError(TRACED)
+
+
+def _read(leaves: list[Any]) -> list[Any]:
+    """The leaves, with what each `jax.Ref` holds now in its place."""
+    return [x[...] if type(x) is jax.Ref else x for x in leaves]
 
 
 def _is_deleted(leaf: Any) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from steadyjax._stop.arrays import layout
 from steadyjax._stop.call import Call
 
 
@@ -19,12 +18,12 @@ class Donations:
     def expected(self, call: Call) -> list[int]:
         """The positions of the leaves that the call may delete."""
         # An array that has to move to other devices survives, so shardings count.
-        self.kind = hash(call.structure), *map(layout, call.given)
+        self.kind = hash(call.structure), *call.layouts
         positions = self.known.get(self.kind)
         if positions is not None:
             return positions
         arrays = [i for i, x in enumerate(call.given) if isinstance(x, jax.Array)]
-        if not _is_compiled(call.function):
+        if not call.is_compiled:
             return arrays
         try:
             positions = self.known[self.kind] = _declared(call, arrays)
@@ -39,14 +38,6 @@ class Donations:
         )
 
 
-def _is_compiled(function: Any) -> bool:
-    """Whether it can be traced with no effect that a call wouldn't have."""
-    lower = getattr(function, "lower", None)
-    # `functools.wraps` lends a plain function the attributes of a `pmap`.
-    lent = getattr(getattr(function, "__wrapped__", None), "lower", None)
-    return lower is not None and lower is not lent
-
-
 def _declared(call: Call, positions: list[int]) -> list[int]:
     """Those of the arrays that the step's trace donates, or uses to make a donation."""
 
@@ -54,7 +45,7 @@ def _declared(call: Call, positions: list[int]) -> list[int]:
         leaves = list(call.given)
         for position, tracer in zip(positions, tracers, strict=True):
             leaves[position] = tracer
-        call.structure.unflatten(leaves).apply(call.function)
+        call.with_leaves(leaves).apply(call.function)
 
     jaxpr = jax.make_jaxpr(flat_step)(*(call.given[i] for i in positions)).jaxpr
     donated: set[int] = set()

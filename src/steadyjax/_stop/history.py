@@ -1,5 +1,6 @@
 """What earlier calls show: which results are the state, and whether a step moved it."""
 
+import math
 import weakref
 
 import jax
@@ -39,6 +40,15 @@ class History:
         """The results that the next call is likely to get."""
         stored = {i for i in results.floats if i >= results.first_stored}
         return (self.passed_back(call) | stored) & weights(results)
+
+    def finite_scalars(self, results: Results) -> set[int]:
+        """The scalar results that were finite in the last call."""
+        return {
+            position
+            for position, x in results.floats.items()
+            if math.isfinite(self.totals.get(position, math.nan))
+            and arrays.is_scalar(x)
+        }
 
     def was_skipped(self, call: Call, results: Results) -> bool:
         """Whether a guard says so, or weights that usually move have stood still."""

@@ -69,7 +69,7 @@ class Beyond(NamedTuple):
         x = _argument(call, self.position, self.shape)
         if x is None:
             return False
-        index = np.indices(entries.shape, sparse=True)[self.axis]
+        index: Any = np.indices(entries.shape, sparse=True)[self.axis]
         return bool(
             (entries == (index - self.gap >= np.expand_dims(x, self.axes))).all()
         )
@@ -116,10 +116,19 @@ def are_plainly_meant(positions: set[int], call: Call, results: Results) -> bool
         given = _passed_on(entries, infinity, call)
         if any(owners.setdefault(rule.position, array) == array for rule in given):
             continue
-        could_be_mask = infinity < 0 and not entries.all()
-        if position in positions and not (could_be_mask and any(_masks(entries, call))):
+        if position in positions and not _is_plain_mask(entries, infinity, call):
             return False
     return True
+
+
+def _is_plain_mask(entries: Entries, infinity: float, call: Call) -> bool:
+    """It follows booleans or an additive mask. Zeros would explain a log(0) too."""
+    if infinity > 0 or entries.all():
+        return False
+    return any(
+        isinstance(rule, Masked) and (rule.value.dtype == bool or rule.value == -np.inf)
+        for rule in _masks(entries, call)
+    )
 
 
 def _passed_on(entries: Entries, infinity: float, call: Call) -> Iterator[PassedOn]:
@@ -158,7 +167,7 @@ def _ways_to_broadcast(shape: Shape, whole: Shape) -> Iterator[Shape]:
 
 def _argument(call: Call, position: int, shape: Shape) -> NDArray[Any] | None:
     """That leaf of the arguments, if there still is one with this shape."""
-    leaf = call.kept[position] if position < len(call.kept) else None
+    leaf: Any = call.kept[position] if position < len(call.kept) else None
     if not _is_numbers(leaf) or np.shape(leaf) != shape:
         return None
     return on_host(leaf)

@@ -162,6 +162,12 @@ def test_accumulation_skips_and_halves_once(page, failing):
     assert_same(after.params, before.params)
 
 
+def test_a_stuck_scale_stops_the_run_and_blames_the_targets(page):
+    assert page.culprit == "y" and page.failing.floor_failures == 9
+    assert page.old_network is not page.network
+    assert_same(*(nnx.state(m, nnx.Param) for m in (page.old_network, page.network)))
+
+
 def test_an_update_for_each_microbatch_would_reach_the_floor():
     scale = LossScale.create()
     assert scale.scale == 32_768

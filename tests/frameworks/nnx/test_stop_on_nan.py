@@ -1,0 +1,127 @@
+"""`stop_on_nan` around steps that update Flax NNX objects in place."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from numpy.testing import assert_array_equal
+
+from steadyjax import LossScale, NanError, stop_on_nan
+from tests.frameworks.faults import PADDED, TOKENS, X, mean_length
+
+
+class Model(nnx.Module):
+    def __init__(self, is_tied=False):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(9, 4, rngs=rngs)
+        self.norm = nnx.BatchNorm(4, rngs=rngs)
+        self.first = nnx.Linear(4, 4, rngs=rngs)
+        self.second = self.first if is_tied else nnx.Linear(4, 4, rngs=rngs)
+
+    def __call__(self, tokens, rngs):
+        x = self.second(self.first(self.norm(self.embed(tokens))))
+        return x + jax.random.normal(rngs.noise(), x.shape)
+
+
+def start(is_tied=False):
+    model = Model(is_tied)
+    return (
+        model,
+        nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param),
+        nnx.Rngs(noise=1),
+    )
+
+
+def train(model, optimiser, rngs, tokens):
+    def loss(model, rngs):
+        return mean_length(model(tokens, rngs), tokens)
+
+    value, grads = nnx.value_and_grad(loss)(model, rngs)
+    optimiser.update(model, grads)
+    return value  # It is finite even when the gradient is not.
+
+
+jitted = nnx.jit(train)
+donating = nnx.jit(train, donate_argnums=(0, 1, 2))
+
+
+def numbers(objects):
+    return [
+        jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        for x in jax.tree.leaves(nnx.state(objects))
+    ]
+
+
+def stopped_at_the_third_call(step, *objects):
+    step(*objects, TOKENS)
+    step(*objects, TOKENS)
+    with pytest.raises(NanError) as caught:
+        step(*objects, PADDED)
+    assert caught.value.number == 2
+    return caught.value
+
+
+@pytest.mark.parametrize("is_tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize(
+    "step",
+    [jitted, donating, lambda *args: donating(*args)],
+    ids=["jit", "donating", "plain"],
+)
+def test_the_inputs_are_the_objects_as_they_were(step, is_tied):
+    error = stopped_at_the_third_call(stop_on_nan(step), *start(is_tied))
+    want = start(is_tied)
+    for _ in range(2):
+        step(*want, TOKENS)
+    *kept, _ = error.inputs
+    jax.tree.map(assert_array_equal, numbers(kept), numbers(want))
+    assert (kept[0].first.kernel is kept[0].second.kernel) == is_tied
+    assert is_tied or error.report.causes[0].source.endswith("# guilty")
+    assert step(*kept, TOKENS) == step(*want, TOKENS)
+
+
+def test_objects_that_a_partial_holds_are_watched():
+    error = stopped_at_the_third_call(stop_on_nan(partial(donating, *start())))
+    assert error.report.causes[0].source.endswith("# guilty")
+
+
+@pytest.mark.parametrize("puts_back", [True, False])
+def test_a_skipped_step_must_put_back_its_batch_statistics(puts_back):
+    @stop_on_nan
+    @nnx.jit
+    def step(norm, scale, x):
+        old = jax.tree.map(jnp.copy, nnx.state(norm))
+        loss = norm(jnp.sqrt(x)).mean()
+        finite = LossScale.all_finite(loss)
+        if puts_back:
+            nnx.update(norm, optax.tree.where(finite, nnx.state(norm), old))
+        scale.set_value(scale.get_value().update(finite))
+        return loss
+
+    norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    scale = nnx.Variable(LossScale.create(4, patience=2))
+    with pytest.raises(NanError) as caught:
+        for _ in range(9):
+            step(norm, scale, -X)
+    assert caught.value.number == (3 if puts_back else 0)
+    assert ("stuck" in str(caught.value)) == puts_back
+
+
+def test_an_optimiser_with_apply_if_finite():
+    model, _, rngs = start()
+    guarded = optax.apply_if_finite(optax.adam(0.1), max_consecutive_errors=2)
+    optimiser = nnx.Optimizer(model, guarded, wrt=nnx.Param)
+
+    @stop_on_nan
+    @nnx.jit
+    def step(model, optimiser, rngs, tokens):
+        grads = nnx.grad(lambda m, r: mean_length(m(tokens, r), tokens))(model, rngs)
+        optimiser.update(model, grads)
+        return optax.tree.norm(grads)
+
+    with pytest.raises(NanError) as caught:
+        for tokens in [PADDED, TOKENS] + [PADDED] * 5:
+            step(model, optimiser, rngs, tokens)
+    assert caught.value.number == 4
