@@ -64,7 +64,7 @@ _ROWS = {
     "convert_element_type": _ENTRY | Trait.RECASTS | Trait.KEEPS_NAN,
     "stage": _ENTRY | Trait.RECASTS,
     "nextafter": _ENTRY | Trait.BITWISE,
-    "bitcast_convert_type": Trait.BITWISE,
+    "bitcast_convert_type random_gamma": Trait.BITWISE,
     "broadcast_in_dim reshape squeeze transpose": (
         _MOVE | Trait.RECASTS | Trait.KEEPS_NAN
     ),
@@ -103,13 +103,14 @@ KERNELS = ("dot_product_attention", "scaled_matmul")
 # Primitives whose derivative can be infinite where their value is not, and the steps of
 # that derivative which can make it so.
 STEEP = {
-    **dict.fromkeys(("sqrt", "rsqrt", "log", "log1p", "abs"), ("div",)),
+    **dict.fromkeys(("sqrt", "rsqrt", "abs"), ("div",)),
+    **dict.fromkeys(("log", "log2", "log1p", "log2p1"), ("div",)),
     **dict.fromkeys(("atanh", "div"), ("div", "integer_pow")),
-    **dict.fromkeys(("acos", "asin", "acosh"), ("rsqrt",)),
+    **dict.fromkeys(("acos", "asin", "acospi", "asinpi", "acosh"), ("rsqrt",)),
     **dict.fromkeys(("cbrt", "integer_pow"), ("integer_pow",)),
     **dict.fromkeys(("eig", "eigh", "svd"), ("div", "integer_pow")),
     **dict.fromkeys(("qr", "cholesky", "lu"), ("triangular_solve",)),
-    "atan2": ("div", "integer_pow", "custom_jvp_call"),
+    **dict.fromkeys(("atan2", "atan2pi"), ("div", "integer_pow", "custom_jvp_call")),
     "pow": ("pow", "log"),
 }
 

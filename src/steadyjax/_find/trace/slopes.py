@@ -1,10 +1,13 @@
 """Recognising the steps of a derivative that can be infinite, such as a root's."""
 
+from pathlib import Path
 from typing import Any
 
-from steadyjax._find.trace.internals import call_site, is_transposed
+from steadyjax._find.trace.internals import JAX_FOLDER, call_site, is_transposed
 from steadyjax._find.trace.places import Origin
 from steadyjax._find.trace.primitives import STEEP
+
+STEPS = {step for steps in STEEP.values() for step in steps}
 
 
 class Slopes:
@@ -21,6 +24,8 @@ class Slopes:
         """The steep primitive whose derivative this equation is part of."""
         if origin.traceback is None:
             return None
+        if name in STEPS and (steep := _called_by(name, origin)):
+            return steep
         key = id(origin.traceback)
         steep = self.primitives.get(key)
         if is_transposed(origin.name_stack):
@@ -36,3 +41,19 @@ class Slopes:
             self.primitives[call_site(origin.traceback)] = name
             self.seen.add((key, jaxpr))
         return None
+
+
+def _called_by(name: str, origin: Origin) -> str | None:
+    """The steep function of `lax` that was running when this step was traced.
+
+    Called directly, and not through `jax.numpy`, it runs its own derivative rule.
+    """
+    running = []
+    for file, _, function in origin.frames():
+        if not file.startswith(JAX_FOLDER):
+            break
+        if function in STEEP and Path(file).parent.name == "lax":
+            running.append(function)
+    if running[:1] == [name]:  # The step's own function.
+        del running[0]
+    return running[-1] if running and name in STEEP[running[-1]] else None
