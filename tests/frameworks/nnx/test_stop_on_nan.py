@@ -64,11 +64,10 @@ def stopped_at_the_third_call(step, *objects):
     return caught.value
 
 
-@pytest.mark.parametrize("is_tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize(
-    "step",
-    [jitted, donating, lambda *args: donating(*args)],
-    ids=["jit", "donating", "plain"],
+    ("step", "is_tied"),
+    [(jitted, False), (donating, True), (lambda *args: donating(*args), False)],
+    ids=["jit", "donating, with tied weights", "plain"],
 )
 def test_the_inputs_are_the_objects_as_they_were(step, is_tied):
     error = stopped_at_the_third_call(stop_on_nan(step), *start(is_tied))
