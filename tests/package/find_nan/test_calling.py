@@ -224,7 +224,8 @@ def test_a_result_that_hides_its_arrays_is_not_called_ok():
 
     with pytest.raises(TypeError, match=r"Metrics.*not a pytree"):
         find_nan(lambda x: Metrics(bad_log(x)))(jnp.ones(()))
-    assert "no floats" in text(find_nan(lambda x: bad_log(x).argmax())(jnp.ones(2)))
+    report = find_nan(lambda x: print(bad_log(x)))(jnp.ones(2))
+    assert not report.ok and "no arrays" in text(report)
 
 
 class Batch(NamedTuple):
@@ -250,13 +251,23 @@ def test_a_python_nan_is_a_bad_argument():
     assert the_cause(f, jnp.ones(2), float("nan")).argument == "rate"
 
 
-def test_an_infinity_that_is_only_carried_along_comes_last():
+def test_an_infinity_that_is_only_carried_along_is_no_cause():
     def step(best, x):
         return best, bad_log(x)
 
-    first, last = find_nan(step)(jnp.array(jnp.inf), jnp.ones(2)).causes
+    best = jnp.array(jnp.inf)
+    the_cause(step, best, jnp.ones(2))
+    assert find_nan(step)(best, jnp.ones(2)).spoiled == ("result[1]",)
+    assert "apart from infinities that were given" in text(find_nan(step)(best, 9.0))
+
+
+def test_a_nan_that_is_only_carried_along_comes_last():
+    def step(old, x):
+        return old, bad_log(x)
+
+    first, last = find_nan(step)(jnp.array(jnp.nan), jnp.ones(2)).causes
     assert first.operation == "log"
-    assert (last.argument, last.operation, last.file) == ("best", None, __file__)
+    assert (last.argument, last.operation, last.file) == ("old", None, __file__)
 
 
 def test_a_long_run_shows_progress_and_a_short_one_does_not(monkeypatch, capsys):

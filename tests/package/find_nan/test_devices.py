@@ -11,7 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from steadyjax import find_nan
-from steadyjax._find.nan.replay import replay
+from steadyjax._find.nan.long_loops import LongLoops
+from steadyjax._find.nan.replay import Replay
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.trace.reader import read
 from tests.package.devices import two_devices
@@ -73,7 +74,8 @@ def test_a_replay_gives_what_the_devices_give(name):
     f = jax.jit(on_two_devices(name))
     x = np.arange(16, dtype=np.float32).reshape(4, 4) ** 2
     program = read(jax.make_jaxpr(f)(x))
-    (result,) = replay(program, [("x", x)], Progress("test"))
+    replay = Replay(LongLoops(program), Progress("test"))
+    (result,) = replay.outputs(program, [("x", x)])
     np.testing.assert_array_equal(result.array, f(x), strict=True)
 
 

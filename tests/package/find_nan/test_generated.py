@@ -18,10 +18,13 @@ from tests.package.nesting import (
     TRANSFORMS,
     differentiated,
     guilty_line,
+    in_pmap,
+    in_shard_map,
     in_while,
 )
 
 SEEDS = int(os.environ.get("FIND_SEEDS", "2"))
+X = np.float32([0.5, 1.0, 1.5, 2.0])
 FIRST = np.arange(4) == 0
 ONLY_FIRST = FIRST.astype(np.float32)
 
@@ -103,8 +106,31 @@ def by_unused_row(x):
     return (jnp.stack([x, junk(x)]) @ jnp.eye(4))[0]
 
 
-def by_sorting(x):
-    return jnp.sort(jnp.concatenate([junk(x)[:1], x]))[:4]
+def by_masking_a_choice(x):
+    choices = jnp.stack([junk(x), x]).argmax(1)
+    return x + (choices * np.array([0, 1])).sum() / 10
+
+
+def by_imputing(x):
+    return x + abs(jnp.nan_to_num(junk(x), neginf=0))
+
+
+def by_skipping(x):
+    return x + abs(jnp.nanmedian(junk(x)[::2]))
+
+
+def by_testing_first(x):
+    logs = junk(x)
+    return x + jnp.where(jnp.isfinite(logs) & (logs > 0), logs, 0)
+
+
+def by_adding_logs(x):
+    masked = jnp.where(FIRST, -jnp.inf, lax.stop_gradient(x))
+    return x + jnp.exp(-abs(jnp.logaddexp(masked, masked)))
+
+
+def by_a_best_so_far(x):
+    return jnp.minimum(jnp.where(x < jnp.full(4, jnp.inf), x, jnp.inf), x)
 
 
 def by_running_sum(x):
@@ -127,10 +153,79 @@ HARMLESS = [
     by_gather,
     by_overwriting,
     by_unused_row,
-    by_sorting,
+    by_masking_a_choice,
+    by_imputing,
+    by_skipping,
+    by_testing_first,
+    by_adding_logs,
+    by_a_best_so_far,
     by_running_sum,
     by_cropping,
     by_causal_mask,
+]
+
+
+def in_a_comparison(x, nan):
+    return x + (nan > 1)
+
+
+def in_a_relu_by_hand(x, nan):
+    return x + jnp.where(nan > 0, nan, 0)
+
+
+def in_an_argmax(x, nan):
+    return x + x[nan.argmax()]
+
+
+def in_top_k(x, nan):
+    return x + x[lax.top_k(nan, 2)[1]].mean()
+
+
+def in_a_sort(x, nan):
+    return x + jnp.sort(nan)[0]
+
+
+def in_a_sample(x, nan):
+    return x + jax.nn.one_hot(jax.random.categorical(jax.random.key(0), nan), 4)
+
+
+def in_a_cast(x, nan):
+    return x.at[nan.astype(int) % 4].add(1)
+
+
+def in_a_branch(x, nan):
+    return lax.cond(nan.sum() > 0, jnp.sqrt, jnp.tanh, x)
+
+
+def in_a_loops_test(x, nan):
+    return lax.while_loop(lambda y: y.sum() < nan.sum(), lambda y: 2 * y, x)
+
+
+def in_a_guard(x, nan):
+    return jnp.where(jnp.isfinite(nan).all(), nan, x)
+
+
+def in_a_guards_branch(x, nan):
+    return lax.cond(jnp.isnan(nan.sum()), lambda: x, lambda: 2 * x)
+
+
+def in_a_cleaned_gradient(x, nan):
+    return x + jnp.nan_to_num(jax.grad(lambda y: (y * nan).sum())(x))
+
+
+SWALLOWERS = [
+    in_a_comparison,
+    in_a_relu_by_hand,
+    in_an_argmax,
+    in_top_k,
+    in_a_sort,
+    in_a_sample,
+    in_a_cast,
+    in_a_branch,
+    in_a_loops_test,
+    in_a_guard,
+    in_a_guards_branch,
+    in_a_cleaned_gradient,
 ]
 
 
@@ -158,7 +253,37 @@ def test_the_planted_line_is_the_only_cause(transform, gradient, seed):
     f = generate(rng, fault, transform)
     if gradient:
         f = differentiated(f, transform)
-    report = find_nan(jax.jit(f))(np.float32([0.5, 1.0, 1.5, 2.0]))
+    report = find_nan(jax.jit(f))(X)
     named = {(cause.file, cause.line) for cause in report.causes}
     assert named == {guilty_line(fault)}, report
     assert report.notes == ()
+
+
+AVAILABLE = [each for each in TRANSFORMS if callable(each)]
+if jax.device_count() > 1:
+    AVAILABLE += [in_pmap, in_shard_map]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("swallow", SWALLOWERS)
+def test_a_swallowed_nan_is_the_only_cause(swallow, seed):
+    rng = random.Random(f"{swallow.__name__} {seed}")
+    transform = rng.choice(AVAILABLE)
+    f = jax.jit(generate(rng, lambda x: swallow(x, negative_root(x)), transform))
+    assert np.isfinite(f(X)).all()
+    report = find_nan(f)(X)
+    named = {(cause.file, cause.line) for cause in report.causes}
+    assert named == {guilty_line(negative_root)}, report
+    assert report.causes[0].swallowed_at[1] == swallow.__code__.co_firstlineno + 1
+    assert (report.spoiled, report.affected) == ((), ("result",))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_healthy_program_is_ok(transform, seed):
+    rng = random.Random(f"{transform.__name__} {seed}")
+    f = generate(rng, rng.choice(HARMLESS), transform)
+    if seed % 2:
+        f = differentiated(f, transform)
+    report = find_nan(jax.jit(f))(X)
+    assert report.ok and report.notes == (), report

@@ -5,8 +5,11 @@ record that no live array descends from, such as a masked NaN's, is freed.
 """
 
 import itertools
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,15 +17,18 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from steadyjax._find.nan.clues import Comparison, Huge
+from steadyjax._find.nan.lineage import Lineage
 from steadyjax._find.trace.context import Context
 from steadyjax._find.trace.function import is_float
 from steadyjax._find.trace.places import Place
-from steadyjax._find.trace.program import Equation, Value
+from steadyjax._find.trace.program import Equation
 
 if TYPE_CHECKING:
     from steadyjax._find.nan.links import Links
 
 FINITE, PLUS_INF, MINUS_INF, NAN = range(4)
+INFINITE = (PLUS_INF, MINUS_INF)
 # Both have size 1 along any axis where they are constant. Most are one number.
 Kinds = NDArray[np.int8]
 Mask = NDArray[np.bool_]
@@ -40,16 +46,56 @@ class Step:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class BadEntries:
-    """The bad entries of one of a step's outputs."""
+    """The bad entries of one of a step's outputs.
+
+    An entry that a NaN decided has a record of its own, in which its kind is `NAN`.
+    """
 
     step: Step
     position: int
     kinds: Kinds
     shape: tuple[int, ...]
     dtype: Any
+    lineage: Lineage
+
+    def of_kinds(self, kinds: Sequence[int]) -> "Entries | None":
+        mask = np.asarray(reduce(operator.or_, [self.kinds == kind for kind in kinds]))
+        return Entries(self, mask) if mask.any() else None
+
+    @property
+    def entries(self) -> "Entries":
+        return Entries(self, np.asarray(self.kinds != FINITE))
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether all are infinities that were given, and have spoiled nothing."""
+        return self.lineage.is_given and not self.of_kinds([NAN])
 
 
-Recorded = Value[BadEntries]  # Its tag is None if every entry is finite.
+@dataclass(frozen=True)
+class Entries:
+    """Some bad entries of one array."""
+
+    bad: BadEntries
+    mask: Mask
+
+    @property
+    def index(self) -> tuple[int, ...]:
+        """That of the first."""
+        return tuple(map(int, np.unravel_index(self.mask.argmax(), self.mask.shape)))
+
+    @property
+    def count(self) -> int:
+        copies = np.prod(self.bad.shape) // self.mask.size
+        return int(self.mask.sum() * copies)
+
+    @property
+    def kind(self) -> int:
+        """That of the first."""
+        return int(np.broadcast_to(self.bad.kinds, self.bad.shape)[self.index])
+
+    def include(self, kind: int) -> bool:
+        return bool((self.mask & (self.bad.kinds == kind)).any())
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -69,7 +115,9 @@ class Computed(Step):
     inputs: Sequence[BadEntries | None]
     output_count: int
     links: "Links"
-    operands: Sequence[Any] | None  # Kept only where the fault may be new.
+    operands: Sequence[Any] | None = None  # Kept only where the fault may be new.
+    huge: Huge | None = None
+    chosen_by: Comparison | None = None
 
     @property
     def name(self) -> str:
@@ -78,6 +126,23 @@ class Computed(Step):
     @property
     def place(self) -> Place:
         return self.equation.place
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Decided(Computed):
+    """A NaN decided some results, here or through the entries in `inputs`."""
+
+    swallowed: Sequence[Entries | None] = ()  # For each operand.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Skipped(Step):
+    """Some iterations of a loop ran compiled, so we don't know what they did."""
+
+    loop: Equation
+    numbers: range  # For a stack, the iteration that made each row.
+    is_stack: bool
+    before: BadEntries | None = None  # What the carry held, and has held since.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -96,40 +161,44 @@ class Joined(Step):
     regions: Sequence[Any]
 
 
-def tagged(array: Any, kinds: Kinds | None, step: Step, position: int = 0) -> Recorded:
+def bad_entries(
+    array: Any, kinds: Kinds | None, step: Step, position: int, lineage: Lineage
+) -> BadEntries | None:
     if kinds is None:
-        return Value(array)
-    shape, dtype = np.shape(array), jnp.result_type(array)
-    return Value(array, BadEntries(step, position, kinds, shape, dtype))
+        return None
+    return BadEntries(step, position, kinds, np.shape(array), array.dtype, lineage)
 
 
-def given(array: Any, argument: str | None = None) -> Recorded:
-    """An argument with this name, or else a constant."""
-    kinds = classify(array)
-    if kinds is None:
-        return Value(array)
-    is_constant = argument is None or _is_additive_mask(array)
-    return tagged(array, kinds, Given(argument, is_constant))
+def largest(array: Any) -> float:
+    """The size of the largest entry, which is finite only if they all are."""
+    if not (is_float(array) and np.size(array)):
+        return 0.0
+    if not _suits_numpy(array):
+        return float(_largest_on_device(array))
+    numbers = _without_repeats(array)
+    if numbers.dtype.kind == "c":
+        numbers = np.stack([numbers.real, numbers.imag])
+    elif numbers.dtype.itemsize < 4:
+        numbers = numbers.astype(np.float32)
+    return float(max(numbers.max(), -numbers.min()))
 
 
-def is_finite(array: Any) -> bool:
-    if not is_float(array):
-        return True
-    if _suits_numpy(array):
-        return bool(np.isfinite(np.asarray(array)).all())
-    return bool(_all_finite(array))
-
-
-def classify(array: Any) -> Kinds | None:
-    """The kind of each entry, or None if all are finite."""
-    if isinstance(array, np.ndarray) and array.size > 1 and not any(array.strides):
-        array = array[(slice(1),) * array.ndim]  # It is one number, broadcast.
-    if is_finite(array):
+def classify(array: Any, size: float | None = None) -> Kinds | None:
+    """The kind of each entry, or None if all are finite. `size` is the largest's."""
+    if math.isfinite(largest(array) if size is None else size):
         return None
     if _suits_numpy(array):
         with np.errstate(invalid="ignore"):
-            return compact(_kinds(np.asarray(array), np))
+            return compact(_kinds(_without_repeats(array), np))
     return compact(np.asarray(_kinds_on_device(array)))
+
+
+def as_nan(mask: Mask | None, ndim: int) -> Kinds | None:
+    """The kinds to record for entries that a NaN decided."""
+    if mask is None or not mask.any():
+        return None
+    kinds = compact(np.where(mask, np.int8(NAN), np.int8(FINITE)))
+    return kinds.reshape(kinds.shape or (1,) * ndim)
 
 
 def compact(array: Any) -> NDArray[Any]:
@@ -164,10 +233,12 @@ def _kinds_on_device(array: jax.Array) -> Any:
 
 
 @jax.jit
-def _all_finite(array: jax.Array) -> jax.Array:
-    return jnp.isfinite(array).all()
+def _largest_on_device(array: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(array), abs(array), jnp.inf).max()
 
 
-def _is_additive_mask(array: Any) -> bool:
-    values = np.asarray(array)
-    return bool(((values == 0) | (values == -np.inf)).all())
+def _without_repeats(array: Any) -> NDArray[Any]:
+    numbers = np.asarray(array)
+    if numbers.size > 1 and not any(numbers.strides):  # It is one number, broadcast.
+        return numbers[(slice(1),) * numbers.ndim]
+    return numbers

@@ -1,30 +1,34 @@
 """Following bad entries back from the results, to the steps that first made them."""
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from steadyjax._find.nan.bad_entries import (
-    FINITE,
+    INFINITE,
     MINUS_INF,
     NAN,
     PLUS_INF,
     BadEntries,
     Computed,
+    Decided,
+    Entries,
     Given,
     Joined,
     Mask,
+    Skipped,
     Split,
     Step,
     compact,
 )
-from steadyjax._find.nan.links import Masks, Selection, union
+from steadyjax._find.nan.lineage import mixes
+from steadyjax._find.nan.links import Masks, Selection
 from steadyjax._find.report.progress import Progress
+from steadyjax._find.trace.primitives import Trait, has
 
-INFINITE = (PLUS_INF, MINUS_INF)
 # The ways to explain a bad entry, best first: its kinds, and those of an operand.
 EXPLANATIONS: list[tuple[tuple[int, ...], tuple[int, ...]]] = [
     ((NAN,), (NAN,)),
@@ -36,26 +40,19 @@ EXPLANATIONS: list[tuple[tuple[int, ...], tuple[int, ...]]] = [
 
 
 @dataclass(frozen=True)
-class Entries:
-    """Some bad entries of one array."""
+class Fate:
+    """What becomes of some bad entries, on all of their ways."""
 
-    bad: BadEntries
-    mask: Mask
+    results: frozenset[str] = frozenset()
+    is_used: bool = False  # An infinity is summed or the like, and not only passed on.
+    ends_positive: bool = False
 
-    @property
-    def index(self) -> tuple[int, ...]:
-        """That of the first."""
-        return tuple(map(int, np.unravel_index(self.mask.argmax(), self.mask.shape)))
-
-    @property
-    def count(self) -> int:
-        copies = np.prod(self.bad.shape) // self.mask.size
-        return int(self.mask.sum() * copies)
-
-    @property
-    def kind(self) -> int:
-        """That of the first."""
-        return int(np.broadcast_to(self.bad.kinds, self.bad.shape)[self.index])
+    def __or__(self, other: "Fate") -> "Fate":
+        return Fate(
+            self.results | other.results,
+            self.is_used or other.is_used,
+            self.ends_positive or other.ends_positive,
+        )
 
 
 @dataclass(eq=False)
@@ -68,6 +65,7 @@ class Lead:
     then: "Lead | str" = ""  # The same, but on the way to a NaN if there is one.
     # If they are infinite, the earliest NaNs that were made of them.
     became_nan: Entries | None = None
+    fate: Fate = Fate()
 
     def onwards(self) -> Iterator["Lead"]:
         lead: Lead | str = self
@@ -88,14 +86,27 @@ class Source:
         return isinstance(self.lead.step, Given) and self.lead.step.is_constant
 
     @property
+    def is_meant(self) -> bool:
+        """Whether it is a given infinity that is only passed on, or stays a mask."""
+        lead, entries = self.lead, self.entries
+        if not isinstance(lead.step, Given) or entries.include(NAN) or lead.became_nan:
+            return False
+        # A masked log-probability that is returned as a loss is no longer a mask.
+        is_negated = lead.fate.ends_positive and not entries.include(PLUS_INF)
+        return not (lead.fate.is_used or is_negated)
+
+    @property
     def nan_maker(self) -> Step | None:
         return self.lead.became_nan.bad.step if self.lead.became_nan else None
 
 
-def sources(results: Mapping[str, BadEntries], progress: Progress) -> list[Source]:
+def sources(
+    results: Sequence[tuple[str, BadEntries]], progress: Progress
+) -> list[Source]:
     search = _Search()
-    for name, bad in reversed(list(results.items())):
-        search.follow(bad, bad.kinds != FINITE, name, None)
+    for name, bad in reversed(results):
+        fate = Fate(frozenset([name]), ends_positive=bad.entries.include(PLUS_INF))
+        search.follow(bad, bad.entries.mask, name, None, fate)
 
     # The latest step first, so that all that it spoils is known when we come to it.
     while search.queue:
@@ -108,6 +119,10 @@ def sources(results: Mapping[str, BadEntries], progress: Progress) -> list[Sourc
                 search.through_split(step, lead)
             case Joined() as step:
                 search.through_join(step, lead)
+            case Skipped() as step:
+                search.through_skipped(step, lead)
+            case Decided() as step:
+                search.through_decision(step, lead)
             case Computed() as step:
                 search.through_operation(step, lead)
         lead.outputs = {}
@@ -134,7 +149,12 @@ class _Search:
         self.due_to_nan: set[Step] = set()
 
     def follow(
-        self, bad: BadEntries, mask: Mask, then: Lead | str, became_nan: Entries | None
+        self,
+        bad: BadEntries,
+        mask: Mask,
+        then: Lead | str,
+        became_nan: Entries | None,
+        fate: Fate,
     ) -> None:
         if not mask.any():
             return
@@ -147,6 +167,7 @@ class _Search:
             mask = mask | known.mask
         lead.outputs[bad.position] = Entries(bad, compact(mask))
         lead.first_use = then
+        lead.fate |= fate
         if became_nan or not lead.became_nan:
             lead.then = then
             lead.became_nan = became_nan
@@ -155,14 +176,34 @@ class _Search:
         mask = np.zeros(step.whole.shape, bool)
         for number, entries in lead.outputs.items():
             mask[step.regions[number]] |= entries.mask
-        self.follow(step.whole, mask, lead, lead.became_nan)
+        self.follow(step.whole, mask, lead, lead.became_nan, lead.fate)
 
     def through_join(self, step: Joined, lead: Lead) -> None:
         entries = lead.outputs[0]
         mask = np.broadcast_to(entries.mask, entries.bad.shape)
         for part, region in zip(step.parts, step.regions, strict=True):
             if part is not None:
-                self.follow(part, mask[region], lead, lead.became_nan)
+                self.follow(part, mask[region], lead, lead.became_nan, lead.fate)
+
+    def through_skipped(self, step: Skipped, lead: Lead) -> None:
+        entries = lead.outputs[0]
+        unknown = entries.mask
+        if step.before:
+            kept = step.before.kinds == entries.bad.kinds
+            mask = np.asarray(unknown & kept)
+            self.follow(step.before, mask, lead, lead.became_nan, lead.fate)
+            unknown = np.asarray(unknown & ~kept)
+        if unknown.any():
+            self.sources.append(Source(lead, Entries(entries.bad, unknown)))
+
+    def through_decision(self, step: Decided, lead: Lead) -> None:
+        reads = step.links.backward(_masks(lead.outputs, step.output_count))
+        passed = [bad.entries if bad else None for bad in step.inputs]
+        for operands in (passed, step.swallowed):
+            for entries, read in zip(operands, reads, strict=True):
+                if entries and read is not None:
+                    mask = np.asarray(entries.mask & read)
+                    self.follow(entries.bad, mask, lead, None, Fate(lead.fate.results))
 
     def through_operation(self, step: Computed, lead: Lead) -> None:
         unexplained = dict(lead.outputs)
@@ -184,21 +225,30 @@ class _Search:
                 became_nan = next(iter(explained.values()))
             if kinds == INFINITE and operand_kinds == (NAN,) and lead.became_nan:
                 self.due_to_nan.add(lead.became_nan.bad.step)
+            fate = lead.fate | Fate(is_used=not _keeps_a_mask(step.name, operand_kinds))
             reads = step.links.backward(_masks(explained, step.output_count))
             for bad, suspect, read in zip(step.inputs, suspects, reads, strict=True):
                 if bad and suspect is not None and read is not None:
-                    self.follow(bad, suspect & read, lead, became_nan)
+                    self.follow(bad, suspect & read, lead, became_nan, fate)
             unexplained = _without(unexplained, explained)
 
         if unexplained:
             self.sources.append(Source(lead, unexplained[min(unexplained)]))
 
 
+def _keeps_a_mask(name: str, kinds: tuple[int, ...]) -> bool:
+    """Whether this only passes on such an infinity. A mask may also be scaled."""
+    if mixes(name):
+        return False
+    is_arithmetic = has(name, Trait.ELEMENTWISE) and not has(
+        name, Trait.EXACT, Trait.ADDS, Trait.RECASTS
+    )
+    return kinds == (MINUS_INF,) or not is_arithmetic
+
+
 def _of_kinds(bad: BadEntries | None, kinds: tuple[int, ...]) -> Mask | None:
-    if bad is None:
-        return None
-    mask = union([np.asarray(bad.kinds == kind) for kind in kinds])
-    return mask if mask is not None and mask.any() else None
+    entries = bad and bad.of_kinds(kinds)
+    return entries.mask if entries else None
 
 
 def _select(

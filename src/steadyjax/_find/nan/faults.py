@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from steadyjax._find.nan.bad_entries import NAN, Computed, Given
-from steadyjax._find.nan.blame import Entries, Lead, Source
+from steadyjax._find.nan.bad_entries import NAN, Computed, Decided, Entries, Given
+from steadyjax._find.nan.blame import Lead, Source
 from steadyjax._find.nan.links import Elementwise
 from steadyjax._find.trace.context import Context
 from steadyjax._find.trace.places import Frame, Place
+from steadyjax._find.trace.program import Operation
+
+WHERE = {"where", "_where"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Fault:
     def result(self) -> str:
         *_, last = self.source.lead.onwards()
         return str(last.then)
+
+    @property
+    def swallower(self) -> Decided | None:
+        """The operation after which it was no longer NaN or infinite, if any."""
+        return next((step for step in self.way if isinstance(step, Decided)), None)
 
     @property
     def given(self) -> Given | None:
@@ -51,8 +59,26 @@ class Fault:
         step = self.entries.bad.step
         if isinstance(step, Computed):
             return step
-        leads = self.source.lead.onwards()
-        return next((x.step for x in leads if isinstance(x.step, Computed)), None)
+        if self.is_padding and self.chooser:  # It is the user's to mask.
+            after = self.way[self.way.index(self.chooser) :]
+            line = self.chooser.place.user_frames[:1]
+            return next((x for x in after if x.place.user_frames[:1] != line), after[0])
+        return next(iter(self.way), None)
+
+    @cached_property
+    def chooser(self) -> Computed | None:
+        """The choice with which a library marks a failure, or leaves some padding."""
+        step = next((step for step in self.way if step.chosen_by), None)
+        if not (self.source.is_constant and step and step.place.library_function):
+            return None
+        if isinstance(step.equation, Operation):  # A `where`, which may be a mask.
+            is_users = step.place.library_function in WHERE
+            return step if self.source.entries.kind == NAN and not is_users else None
+        return step
+
+    @property
+    def is_padding(self) -> bool:
+        return bool(self.chooser) and self.source.entries.kind != NAN
 
     @property
     def place(self) -> Place | None:
@@ -95,15 +121,19 @@ class Fault:
         return may_be_meant, (self.culprit or made).time, made.time
 
 
-def by_line(sources: list[Source]) -> list[list[Fault]]:
-    """The faults, with all iterations and devices of one line together."""
+def by_line(*searches: list[Source]) -> list[list[Fault]]:
+    """The faults, with all iterations and devices of one line together.
+
+    A line that two searches find is described as the first of them found it.
+    """
     groups: dict[tuple[Frame, ...], list[Fault]] = {}
     lines: dict[Place | None, tuple[Frame, ...]] = {}
-    for fault in sorted(map(Fault, sources), key=Fault.rank):
-        if fault.place not in lines:
-            lines[fault.place] = fault.frames()
-        groups.setdefault(lines[fault.place], []).append(fault)
-    return list(groups.values())
+    for sources in searches:
+        for fault in sorted(map(Fault, sources), key=Fault.rank):
+            if fault.place not in lines:
+                lines[fault.place] = fault.frames()
+            groups.setdefault(lines[fault.place], []).append(fault)
+    return sorted(groups.values(), key=lambda group: group[0].rank())
 
 
 def operands_of(entries: Entries) -> tuple[Any, ...]:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import primitives
@@ -79,6 +78,13 @@ class Selection:
         return [instead, *((self.choice == case) & ~instead for case in cases)]
 
 
+class Choice(Selection):
+    """A `where`, whose output depends on the choice too."""
+
+    def _reads(self) -> list[Any]:
+        return [np.True_, *super()._reads()[1:]]
+
+
 @dataclass(frozen=True)
 class Derivative:
     """Links that autodiff finds: two entries are linked if the derivative isn't 0.
@@ -120,6 +126,27 @@ class Derivative:
 
 
 @dataclass(frozen=True)
+class Indexed:
+    """The links of an operation whose indices tell it where to read or write."""
+
+    data: Links
+    indices: Axes
+    positions: range  # Those of the indices, among the operands.
+
+    def forward(self, inputs: Masks) -> Masks:
+        data = [None if i in self.positions else x for i, x in enumerate(inputs)]
+        indices = [x if i in self.positions else None for i, x in enumerate(inputs)]
+        (by_index,) = self.indices.forward(indices)
+        if all(mask is None for mask in data):
+            return [by_index]
+        return [union([*self.data.forward(data), by_index])]
+
+    def backward(self, outputs: Masks) -> Masks:
+        data, indices = self.data.backward(outputs), self.indices.backward(outputs)
+        return [indices[i] if i in self.positions else x for i, x in enumerate(data)]
+
+
+@dataclass(frozen=True)
 class Reshape:
     before: Shape
     after: Shape
@@ -146,11 +173,31 @@ def links_of(op: Operation, operands: Sequence[Any], results: Sequence[Any]) -> 
         return _axes(name, params, shapes, result_shapes)
     if has(name, Trait.ORDERS):
         return Derivative(op.apply, operands)
-    if has(name, Trait.MOVES, Trait.ASSEMBLES, Trait.ADDS, Trait.PRODUCT):
-        return linear(op.apply, operands)
-    if summing := _as_a_sum(name, params):
-        return linear(lambda *xs: [summing(*xs)], operands)
-    return _axes(name, params, shapes, result_shapes)
+    function = _as_a_sum(name, params)
+    if has(name, Trait.MOVES, Trait.ASSEMBLES, Trait.ADDS):
+        function = function or op.apply
+    elif has(name, Trait.PRODUCT) and is_float(operands[0]):
+        function = op.apply
+    if function is None:
+        return _axes(name, params, shapes, result_shapes)
+    if positions := _index_positions(name, len(operands)):
+        indices = _index_axes(name, params, shapes, result_shapes[0])
+        return Indexed(linear(function, operands, positions), indices, positions)
+    return linear(function, operands)
+
+
+def ordering_links(op: Operation) -> Axes:
+    """Where a sort puts an entry depends on all the others in its row, or window."""
+    rank, params = op.operand_types[0].ndim, op.params
+    along = [params.get(key) for key in ("dimension", "axis", "reduction_dimension")]
+    if window := params.get("window_dimensions"):
+        steps = zip(window, params["window_strides"], params["padding"], strict=True)
+        along = [i for i, step in enumerate(steps) if step != (1, 1, (0, 0))]
+
+    def labels(_: Any) -> list[Any]:
+        return [object() if axis in along else axis for axis in range(rank)]
+
+    return Axes(list(map(labels, op.operand_types)), list(map(labels, op.result_types)))
 
 
 def elementwise(shapes: Sequence[Shape], result_shapes: Sequence[Shape]) -> Axes:
@@ -161,12 +208,17 @@ def elementwise(shapes: Sequence[Shape], result_shapes: Sequence[Shape]) -> Axes
     return Elementwise(list(map(labels, shapes)), list(map(labels, result_shapes)))
 
 
-def linear(function: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> Links:
-    """The links of a function that only moves or adds its float operands."""
-    kept = [
-        jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) if is_float(x) else x
-        for x in operands
-    ]
+def linear(
+    function: Callable[..., Sequence[Any]],
+    operands: Sequence[Any],
+    indices: range = range(0),
+) -> Links:
+    """The links of a function that only moves or adds its operands, but for indices."""
+
+    def stand_in(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(np.shape(x), x.dtype if is_float(x) else np.float32)
+
+    kept = [x if i in indices else stand_in(x) for i, x in enumerate(operands)]
     return Derivative(function, kept)
 
 
@@ -180,21 +232,42 @@ def union(masks: Masks) -> Mask | None:
 
 def _as_a_sum(name: str, params: Mapping[str, Any]) -> Callable[..., Any] | None:
     """A sum that reads the same entries as this max, min or product."""
+    summing: Callable[..., Any]
     if has(name, Trait.CUMULATIVE):
-        return partial(lax.cumsum, axis=params["axis"], reverse=params["reverse"])
-    if name in ("reduce_window_max", "reduce_window_min"):
-        return partial(primitives.reduce_window_sum_p.bind, **params)
-    if has(name, Trait.SCATTERS):
-        numbers = params["dimension_numbers"]
-        return partial(lax.scatter_add, dimension_numbers=numbers, mode=params["mode"])
-    return None
+        summing = partial(lax.cumsum, axis=params["axis"], reverse=params["reverse"])
+    elif name in ("reduce_window_max", "reduce_window_min"):
+        summing = partial(primitives.reduce_window_sum_p.bind, **params)
+    elif has(name, Trait.SCATTERS):
+        numbers, mode = params["dimension_numbers"], params["mode"]
+        summing = partial(lax.scatter_add, dimension_numbers=numbers, mode=mode)
+    else:
+        return None
+    return lambda *operands: [summing(*operands)]
+
+
+def _index_positions(name: str, count: int) -> range:
+    if name == "gather" or name.startswith("scatter"):
+        return range(1, 2)
+    first = {"dynamic_slice": 1, "dynamic_update_slice": 2, "ragged_dot_general": 2}
+    return range(first.get(name, count), count)
+
+
+def _index_axes(
+    name: str, params: Mapping[str, Any], shapes: list[Shape], result: Shape
+) -> Axes:
+    """Each index of a gather picks one slice. Any other may move any entry."""
+    inputs: list[list[Any]] = [[object() for _ in shape] for shape in shapes]
+    if name == "gather":
+        within_slice = params["dimension_numbers"].offset_dims
+        inputs[1][:-1] = [i for i in range(len(result)) if i not in within_slice]
+    return Axes(inputs, [range(len(result))])
 
 
 def _axes(
     name: str, params: Mapping[str, Any], shapes: list[Shape], results: list[Shape]
 ) -> Axes:
     axes = list(range(len(shapes[0]))) if shapes else []
-    if has(name, Trait.REDUCES) or name == "squeeze":
+    if has(name, Trait.REDUCES) or name in ("squeeze", "argmax", "argmin"):
         removed = params["dimensions" if name == "squeeze" else "axes"]
         return Axes([axes], [[axis for axis in axes if axis not in removed]])
     if name == "transpose":

@@ -1,17 +1,19 @@
 """What `find_nan` found, for a terminal, a notebook or a test."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from steadyjax._find.report.text import labelled, listed, paragraph
 
 MOST_CAUSES = 3
+ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 
 
 @dataclass(frozen=True, repr=False)
 class NanCause:
-    """A line that made a NaN or an infinity which reached the result.
+    """A line that made a NaN or an infinity.
 
     If the line did so more than once, the attributes describe the first time.
 
@@ -30,6 +32,8 @@ class NanCause:
             ``scan`` this is the index into the scanned arrays, in either pass.
         devices: Every device on which it happened, each as its indices in the mesh.
         argument: If the bad value was passed in, its name, such as ``"batch['x']"``.
+        swallowed_at: The file and line at which it decided something, or was replaced.
+            It is ``None`` if the value reached a result as it was.
     """
 
     file: str
@@ -43,6 +47,7 @@ class NanCause:
     iterations: tuple[int, ...]
     devices: tuple[tuple[int, ...], ...]
     argument: str | None
+    swallowed_at: tuple[str, int] | None
     _heading: str = field(compare=False)
     _details: Mapping[str, tuple[str, ...]] = field(compare=False)
 
@@ -58,33 +63,66 @@ class NanReport:
 
     Attributes:
         causes: Each :class:`NanCause`, with the one to mend first at the front.
-        spoiled: The name of each result that holds a NaN or an infinity.
+        spoiled: The name of each result that holds a NaN, or an infinity that counts.
         notes: What it couldn't look into or explain.
+        affected: The name of each other result that depends on a swallowed NaN.
+        replaced: A :class:`NanCause` for each forward value that a test replaced entry
+            by entry, as ``nan_to_num`` does. These are not faults.
+        error: What the function raised at run time, if anything.
     """
 
     causes: tuple[NanCause, ...]
     spoiled: tuple[str, ...]
     notes: tuple[str, ...]
+    affected: tuple[str, ...] = ()
+    replaced: tuple[NanCause, ...] = ()
+    error: Exception | None = None
+    _was_checked: bool = True
+    _has_masks: bool = False
 
     @property
     def ok(self) -> bool:
-        """Whether every result is finite."""
-        return not self.spoiled
+        """Whether it was checked, and there is nothing to mend."""
+        return self._was_checked and not (self.causes or self.spoiled or self.error)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        blocks = [paragraph(self._headline())]
-        for number, cause in enumerate(self.causes[:MOST_CAUSES], start=1):
-            of = f" {number} of {len(self.causes)}" if len(self.causes) > 1 else ""
-            blocks.append(f"Cause{of}: {cause}")
-        if len(self.causes) > MOST_CAUSES:
-            blocks.append("The other causes are in report.causes.")
-        blocks += [paragraph(f"Note: {note}") for note in self.notes]
+        blocks = [
+            paragraph(self._headline()),
+            *_blocks("Cause", self.causes, "The other causes are in report.causes."),
+            *_blocks("Replaced", self.replaced, "The others are in report.replaced."),
+            *(paragraph(f"Note: {note}") for note in self.notes),
+        ]
         return "\n\n".join(blocks)
 
     def _headline(self) -> str:
-        if self.ok:
-            return "No NaN or infinity reaches the result."
-        return f"NaN or infinity in {listed(self.spoiled)}."
+        if self.error:
+            behind = (
+                "NaN or infinity" if self.causes else "No NaN or infinity was found"
+            )
+            return f"{behind} behind the error that it raises: {_gist(self.error)}"
+        if self.spoiled:
+            return f"NaN or infinity in {listed(self.spoiled)}."
+        if self.causes:
+            return f"NaN or infinity swallowed on the way to {listed(self.affected)}."
+        if not self._was_checked:
+            return "NaN or infinity may have been swallowed, though none is returned."
+        but = ", apart from infinities that were given" if self._has_masks else ""
+        return f"No NaN or infinity reaches the result{but}."
+
+
+def _blocks(title: str, causes: tuple[NanCause, ...], rest: str) -> Iterator[str]:
+    for number, cause in enumerate(causes[:MOST_CAUSES], start=1):
+        of = f" {number} of {len(causes)}" if len(causes) > 1 else ""
+        yield f"{title}{of}: {cause}"
+    if len(causes) > MOST_CAUSES:
+        yield rest
+
+
+def _gist(error: Exception) -> str:
+    """JAX puts a callback's own error at the end of a traceback in its message."""
+    message = f"{type(error).__name__}: {error}"
+    lines = ERROR_LINE.findall(message) or message.splitlines()
+    return str(lines[-1])

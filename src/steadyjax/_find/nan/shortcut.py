@@ -9,7 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from steadyjax._find.nan.bad_entries import NAN, Recorded
+from steadyjax._find.nan.bad_entries import NAN
+from steadyjax._find.nan.marks import Marked, marks_of
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Operation
 
@@ -17,7 +18,7 @@ from steadyjax._find.trace.program import Operation
 DTYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 
 
-def all_nan_results(op: Operation, inputs: Sequence[Recorded]) -> list[Any] | None:
+def all_nan_results(op: Operation, inputs: Sequence[Marked]) -> list[Any] | None:
     """The results, as views that take no memory, or None if it has to be run."""
     if not has(op.name, Trait.KEEPS_NAN) or not any(map(_is_all_nan, inputs)):
         return None
@@ -29,6 +30,6 @@ def all_nan_results(op: Operation, inputs: Sequence[Recorded]) -> list[Any] | No
     ]
 
 
-def _is_all_nan(value: Recorded) -> bool:
-    bad = value.tag
+def _is_all_nan(value: Marked) -> bool:
+    bad = marks_of(value).bad
     return bool(bad and bad.dtype in DTYPES and (bad.kinds == NAN).all())

@@ -7,32 +7,51 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from steadyjax._find.nan import cures
-from steadyjax._find.nan.bad_entries import MINUS_INF, NAN, PLUS_INF, Computed, Given
-from steadyjax._find.nan.blame import Entries
-from steadyjax._find.nan.faults import Fault, operands_of
+from steadyjax._find.nan import cures, flags
+from steadyjax._find.nan.bad_entries import (
+    MINUS_INF,
+    NAN,
+    PLUS_INF,
+    Computed,
+    Entries,
+    Given,
+)
+from steadyjax._find.nan.clues import HUGE, Comparison
+from steadyjax._find.nan.faults import WHERE, Fault, operands_of
 from steadyjax._find.nan.report import NanCause
 from steadyjax._find.report.text import called_by
-from steadyjax._find.trace.places import Frame
+from steadyjax._find.trace.places import Frame, Place
 from steadyjax._find.trace.program import Operation
 
 WORDS = {NAN: "nan", PLUS_INF: "inf", MINUS_INF: "-inf"}
-OBVIOUS = {"where", "_where", "matmul", "dot", "true_divide"}
+OBVIOUS = {*WHERE, "matmul", "dot", "true_divide"}
 
 
-def cause(faults: list[Fault], caller: Frame) -> NanCause:
+def cause(
+    faults: list[Fault], caller: Frame, replaced: Place | None = None
+) -> NanCause:
     """Describe the faults of one line. `caller` stands in if the user has no line."""
     fault = faults[0]
     frame, *callers = fault.frames() or (caller,)
     devices = tuple(sorted({fault.device for fault in faults} - {()}))
-    details = {
+    swallowed = replaced or (fault.swallower.place if fault.swallower else None)
+    swallowing = swallowed and next(iter(swallowed.user_frames), caller)
+    library = fault.place.library_frames if fault.place and not fault.chooser else []
+    details: dict[str, Iterable[str]] = {
         "what": _what(fault),
+        "library": _library_line(next(iter(library), None)),
+        "chosen by": _chosen_by(fault),
+        "already huge": _already_huge(fault, frame),
         "where": _where(fault, devices),
         "called by": called_by(callers),
         "scope": [fault.place.scopes] if fault.place else [],
-        "then": _then(fault, frame),
-        "usual cure": cures.for_fault(fault),
     }
+    if replaced:
+        details["replaced"] = _line_of(replaced, _inside_of(replaced).lstrip(", "))
+    else:
+        details["swallowed"] = _swallowed(fault)
+        details["then"] = _then(fault, frame)
+        details["usual cure"] = cures.for_fault(fault)
     return NanCause(
         file=frame.file,
         line=frame.line,
@@ -45,6 +64,7 @@ def cause(faults: list[Fault], caller: Frame) -> NanCause:
         iterations=tuple(iteration.number for iteration in fault.context.iterations),
         devices=devices,
         argument=fault.given.argument if fault.given else None,
+        swallowed_at=(swallowing.file, swallowing.line) if swallowing else None,
         _heading=str(frame),
         _details={key: tuple(filter(None, lines)) for key, lines in details.items()},
     )
@@ -56,8 +76,10 @@ def _what(fault: Fault) -> Iterator[str]:
     if fault.given and fault.entries is fault.source.entries:
         inside = _inside(fault.culprit) if fault.culprit else ""
         used = f", and is used{inside[1:]}" if inside else ""
-        yield f"{_holder(fault.given)} holds {value}, in {dtype}{used}"
-        if fault.frames():
+        yield (
+            _marker(fault) or f"{_holder(fault.given)} holds {value}, in {dtype}{used}"
+        )
+        if fault.frames() and (fault.is_padding or not fault.chooser):
             yield "this is the first line to use it"
     elif fault.culprit:
         place = fault.culprit.place
@@ -69,17 +91,86 @@ def _what(fault: Fault) -> Iterator[str]:
             yield "JAX kept no line for it, so this is the first line to use its result"
         if fault.given:
             origin = _at(fault.way[0], "from") + _inside(fault.way[0])
-            yield f"the {value} is {_holder(fault.given)}{origin}"
+            yield _marker(fault) or f"the {value} is {_holder(fault.given)}{origin}"
     if not fault.frames():
         yield "no line of yours is on its way, so this is the one that called find_nan"
 
 
 def _inside(step: Computed) -> str:
     """The library function that it is in, unless that says nothing new."""
-    function = step.place.library_function
-    if not function or (step.place.slope_of or step.name) in function:
-        return ""
-    return "" if function in OBVIOUS else f", inside {function}"
+    function = step.place.library_function or ""
+    is_the_operation = (step.place.slope_of or step.name) in function
+    return "" if is_the_operation else _inside_of(step.place)
+
+
+def _inside_of(place: Place) -> str:
+    function = place.library_function
+    return f", inside {function}" if function and function not in OBVIOUS else ""
+
+
+def _library_line(frame: Frame | None) -> list[str]:
+    return [frame.library_address, frame.source] if frame else []
+
+
+def _line_of(place: Place, what: str) -> list[str]:
+    """What happens there, and the line's address and text: the library's, if any."""
+    frames = place.user_frames[:1]
+    where = ", ".join(filter(None, [what, *(f"at {x.address}" for x in frames)]))
+    library = _library_line(next(iter(place.library_frames), None))
+    return [where, *(library or [frame.source for frame in frames])]
+
+
+def _marker(fault: Fault) -> str | None:
+    if not (step := fault.chooser):
+        return None
+    function, value = step.place.library_function, WORDS[fault.source.entries.kind]
+    if fault.is_padding:
+        return f"{function} stopped early{_at(step)}, and left {value} as padding"
+    return f"{function} gave up{_at(step)}, and marks that with {value}"
+
+
+def _chosen_by(fault: Fault) -> list[str]:
+    if not (test := fault.chooser and fault.chooser.chosen_by):
+        return []
+    return [_compared(test), *_library_line(test.equation.place.own_frame)]
+
+
+def _compared(test: Comparison) -> str:
+    """Such as `gt(19, 16) = True`."""
+    operands = [_range(np.asarray(x).real) for x in test.operands]
+    is_one = test.operands and np.size(test.result) == 1
+    answer = f" = {np.asarray(test.result).item()}" if is_one else ""
+    return f"{test.equation.name}({', '.join(operands) or '...'}){answer}"
+
+
+def _already_huge(fault: Fault, start: Frame) -> list[str]:
+    """Where an overflow's operand came from, if that may be the line to mend."""
+    step = fault.source.lead.step
+    if not (isinstance(step, Computed) and step.huge):
+        return []
+    operands = operands_of(fault.source.entries)
+    if operands and not any(HUGE <= abs(x) < np.inf for x in operands):
+        return []
+    size, equation, numbers, argument = step.huge
+    if equation is None:
+        return [f"the argument {argument} holds {size:.4g}"] if argument else []
+    if equation.place.user_frames[:1] == (start,):
+        return []
+    shown = ", ".join(f"{number:.4g}" for number in numbers) or "..."
+    what = f"{equation.name}({shown}) gave a number of size {size:.4g}"
+    return _line_of(equation.place, what + _inside_of(equation.place))
+
+
+def _swallowed(fault: Fault) -> list[str]:
+    if not (step := fault.swallower):
+        return []
+    if flags.looked_for(step.equation):
+        what = "a test finds it, and what is returned depends on that"
+    elif step.name == "convert_element_type":
+        what = "it is cast to an integer"
+    else:
+        what = f"it decides {step.name}"
+    return _line_of(step.place, what + _inside(step))
 
 
 def _holder(given: Given) -> str:
@@ -114,6 +205,8 @@ def _range(array: np.ndarray) -> str:
     numbers = array[~np.isnan(array)]
     if not numbers.size:
         return "nan"
+    if array.size == 1:
+        return f"{float(numbers[0]):.4g}"
     return f"[{float(numbers.min()):.4g} to {float(numbers.max()):.4g}]"
 
 
@@ -162,7 +255,8 @@ def _then(fault: Fault, start: Frame) -> Iterator[str]:
         yield f"{_equation(fault.became_nan)}{when}{_at(last)}"
 
     later = [step for step in fault.way if last and step.time > last.time]
-    seen = [start, *(last.place.user_frames[:1] if last else [])]
+    named = filter(None, [last, fault.swallower])
+    seen = [start, *(frame for step in named for frame in step.place.user_frames[:1])]
     lines = list(itertools.islice(_new_lines(later, seen), 3))
     route = [frame.address for frame in lines[:2]] + ["..."] * len(lines[2:])
     yield f"{'through ' + ', '.join(route) + ' ' if route else ''}to {fault.result}"

@@ -1,7 +1,9 @@
 """A line on stderr that shows that a long run is alive."""
 
+import contextlib
 import sys
 import time
+from collections.abc import Callable, Iterator
 
 QUIET_SECONDS = 5.0
 SECONDS_BETWEEN_UPDATES = 1.0
@@ -19,6 +21,7 @@ class Progress:
         self.start = time.monotonic()
         self.next_update = self.start + QUIET_SECONDS
         self.width = 0
+        self.is_counted = False
         self.begin("")
 
     def begin(self, work: str, total: int | None = None) -> None:
@@ -27,8 +30,28 @@ class Progress:
         self.count = 0
 
     def tick(self) -> None:
-        self.count += 1
+        self.count += not self.is_counted
         self.refresh()
+
+    @contextlib.contextmanager
+    def counting(self, work: str, total: int | None) -> Iterator[Callable[[int], None]]:
+        """Give a function that sets the count. Only the outermost one is shown."""
+        if self.is_counted:
+            yield lambda _: self.refresh()
+            return
+
+        def show(count: int) -> None:
+            self.count = count
+            self.refresh()
+
+        outer = self.work, self.of_total, self.count
+        self.begin(work, total)
+        self.is_counted = True
+        try:
+            yield show
+        finally:
+            self.is_counted = False
+            self.work, self.of_total, self.count = outer
 
     def refresh(self) -> None:
         """Show that a long piece of work is still going on."""

@@ -3,6 +3,8 @@
 An `eqn` or a `jaxpr` is one of JAX's own, and not yet part of a `Program`.
 """
 
+import contextlib
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +17,7 @@ from jax.extend import core
 
 JAX_FOLDER = jax.__path__[0] + os.sep
 NUMERICAL_FOLDERS = {"nn", "numpy", "ops", "scipy"}  # Not JAX's plumbing.
+OPERATOR_FILES = {"array_methods.py", "ufunc_api.py", "ufuncs.py"}
 UNIFORM_DRAW = "_uniform"  # The jitted function inside `jax.random.uniform`.
 CUSTOM_VJP_CALL = "custom_vjp.__call__"
 BACKWARD_RULE_CALL = "_flatten_bwd"  # It is in a traceback from JAX 0.12.2.
@@ -62,6 +65,12 @@ def is_jax_numerics(file: str) -> bool:
     """Whether this file is part of `jax.numpy`, `jax.nn` or the like."""
     folders = Path(file.removeprefix(JAX_FOLDER)).parts
     return file.startswith(JAX_FOLDER) and not NUMERICAL_FOLDERS.isdisjoint(folders)
+
+
+def is_jax_basics(file: str) -> bool:
+    """Whether it is JAX's plumbing, or only what an operator such as `>` calls."""
+    is_operator = Path(file).name in OPERATOR_FILES
+    return is_jax(file) and (is_operator or not is_jax_numerics(file))
 
 
 def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
@@ -121,6 +130,17 @@ def with_constants(closed: Any, change: Callable[[Any], Any]) -> Callable[..., A
     """A function that runs the jaxpr, with each of its constants changed."""
     jaxpr, constants = opened(closed)
     return partial(jax.core.eval_jaxpr, jaxpr, list(map(change, constants)))
+
+
+@contextlib.contextmanager
+def quiet_callbacks() -> Iterator[None]:
+    """JAX logs the whole traceback of a callback's error, and then raises it too."""
+    log = logging.getLogger(CALLBACK_LOG)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
 
 
 def is_jaxpr(value: Any) -> bool:

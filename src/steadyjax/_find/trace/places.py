@@ -30,6 +30,15 @@ class Frame(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
     @property
+    def package(self) -> str:
+        return _from_package(self.file).parts[0]
+
+    @property
+    def library_address(self) -> str:
+        """Such as `diffrax/_integrate.py:12`."""
+        return f"{_from_package(self.file).as_posix()}:{self.line}"
+
+    @property
     def address(self) -> str:
         """Such as `model.py:12`, or in a notebook `In[3]:12`."""
         ipython = sys.modules.get("IPython")
@@ -92,6 +101,8 @@ class Place:
     @cached_property
     def library_function(self) -> str | None:
         """What the user's line called, such as `norm` or `scale_by_adam`."""
+        if self.library_frames and not _is_framework(self.library_frames[0].file):
+            return self.library_frames[-1].function.partition(".<locals>")[0]
         name = None
         for place in self.outwards():
             name = place.origin.function or name
@@ -119,12 +130,13 @@ class Place:
         return internals.is_backward(self._name_stack)
 
     @property
+    def is_differentiated(self) -> bool:
+        return internals.is_differentiated(self._name_stack)
+
+    @property
     def slope_of(self) -> str | None:
         """The primitive whose derivative this computes, if that can be infinite."""
-        if (
-            not internals.is_differentiated(self._name_stack)
-            or self.is_in_backward_rule
-        ):
+        if not self.is_differentiated or self.is_in_backward_rule:
             return None
         slopes = [place.origin.slope_of for place in self.outwards()]
         return next(filter(None, reversed(slopes)), None)
@@ -156,18 +168,30 @@ class Place:
     @cached_property
     def skips_nan(self) -> bool:
         """Whether it is inside `nansum`, `nan_to_num` or the like."""
-        inside = itertools.takewhile(
-            lambda p: p.origin.in_jax_numerics, self.outwards()
-        )
+        inside = (place for place in self.outwards() if place.origin.in_jax_numerics)
         names = (place.outer.origin.function for place in inside if place.outer)
         return any(name and internals.SKIPS_NAN.match(name) for name in names)
 
     @cached_property
-    def library_frame(self) -> Frame | None:
-        """The innermost line of a library that the user's line called, if not JAX."""
+    def library_frames(self) -> list[Frame]:
+        """Those of the library, other than JAX, that the user's line called.
+
+        If one such as diffrax is built on a framework, the framework's are left out.
+        """
         inside = itertools.takewhile(lambda f: f not in self.user_frames, self.frames())
-        installed = (frame for frame in inside if _is_installed(frame.file))
-        return next((f for f in installed if not _is_numerical(f.file)), None)
+        installed = [
+            f for f in inside if _is_installed(f.file) and not _is_numerical(f.file)
+        ]
+        built_on = [frame for frame in installed if not _is_framework(frame.file)]
+        frames = built_on or installed
+        return [frame for frame in frames if frame.package == frames[0].package]
+
+    @property
+    def own_frame(self) -> Frame | None:
+        """The line that wrote it, even in a function of JAX's such as `expm`."""
+        frames = map(Frame._make, internals.frames(self.origin.traceback))
+        written = (frame for frame in frames if not internals.is_jax_basics(frame.file))
+        return next(itertools.chain(self.library_frames, written), None)
 
     def _instruction_outside(self, is_inside: Callable[[str], bool]) -> Hashable:
         origins = (place.origin for place in self.outwards())
@@ -192,6 +216,13 @@ def calling_line() -> Frame:
 
 def is_users(file: str) -> bool:
     return not (_is_installed(file) or _is_framework(file))
+
+
+def _from_package(file: str) -> Path:
+    """Without the folder that packages are installed in."""
+    path = Path(file)
+    folder = next((x for x in path.parents if x.name in PACKAGE_FOLDERS), None)
+    return path.relative_to(folder) if folder else Path(path.name)
 
 
 def _is_numerical(file: str) -> bool:

@@ -1,0 +1,113 @@
+"""Replaying only those iterations of a long loop in which something new happens.
+
+The others run compiled. What they leave behind is recorded as `Skipped`, and if the
+blame leads only there, the next replay looks closer.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from steadyjax._find.nan import watch
+from steadyjax._find.nan.bad_entries import Entries, Skipped
+from steadyjax._find.nan.marks import Marked, marks_of
+from steadyjax._find.nan.skipping import Skipping
+from steadyjax._find.nan.watch import Lookout, Stretch
+from steadyjax._find.trace import compiled
+from steadyjax._find.trace import program as ir
+from steadyjax._find.trace.context import Context
+
+if TYPE_CHECKING:
+    from steadyjax._find.nan.replay import Replay
+
+MOST_ITERATIONS = 2**31 - 1
+MOST_GUESSES = 2  # At which iteration matters, before all of a loop's are replayed.
+
+
+class LongLoops:
+    def __init__(self, program: ir.Program) -> None:
+        every = ir.equations_in(program)
+        self.loops = {x for x in every if compiled.is_long_loop(x) and _can_watch(x)}
+        self.lookouts = {
+            op: watch.lookouts_at(op)
+            for loop in self.loops
+            for op in ir.operations_in(*loop.bodies)
+        }
+        self.seen: set[Lookout] = set()
+        self.wanted: dict[ir.Equation, set[int]] = defaultdict(set)
+        self.stretches: dict[Any, Callable[..., Stretch]] = {}
+
+    def includes(self, equation: ir.Equation) -> bool:
+        return equation in self.loops
+
+    def note(
+        self, op: ir.Operation, inputs: list[Marked], outputs: list[Marked]
+    ) -> None:
+        """Learn from the replay what is no longer new."""
+        for lookout in self.lookouts.get(op, ()):
+            values = outputs if op.name in watch.POLES else inputs
+            records = (marks_of(value).bad for value in values)
+            if any(bad and bad.of_kinds(lookout.kinds) for bad in records):
+                self.seen.add(lookout)
+
+    def look_closer(self, unknown: Iterable[Entries]) -> None:
+        """Get ready to replay again, with the iterations that made these entries."""
+        self.seen.clear()
+        for entries in unknown:
+            step = entries.bad.step
+            assert isinstance(step, Skipped)
+            if len(self.wanted[step.loop]) >= MOST_GUESSES:
+                self.loops.discard(step.loop)
+            numbers = np.array(step.numbers)
+            if step.is_stack:
+                rows = entries.mask.any(tuple(range(1, entries.mask.ndim)))
+                numbers = numbers[np.broadcast_to(rows, numbers.shape)]
+            self.wanted[step.loop].add(int(numbers.min()))
+
+    def run(
+        self,
+        replay: "Replay",
+        loop: ir.Scan | ir.While,
+        inputs: list[list[Marked]],
+        contexts: list[Context],
+    ) -> list[list[Marked]]:
+        """The lists go by device."""
+        lookouts = [
+            x for op in ir.operations_in(*loop.bodies) for x in self.lookouts[op]
+        ]
+        # Devices can share it, unless it asks which of them is running.
+        indices = contexts[0].device.indices if compiled.collectives_in(loop) else {}
+        if (key := (loop, *indices.values())) not in self.stretches:
+            self.stretches[key] = watch.compiled_stretch(loop, lookouts, contexts)
+
+        skipping = Skipping(replay, loop, inputs, contexts)
+        length = loop.length if isinstance(loop, ir.Scan) else None
+        with replay.progress.counting("iteration", length) as show:
+            while True:
+                later = (n for n in self.wanted[loop] if n >= skipping.number)
+                seen = np.array([lookout in self.seen for lookout in lookouts], bool)
+                stretch = partial(self.stretches[key], seen=seen)
+                skipping.skip(stretch, min(later, default=MOST_ITERATIONS), show)
+                if not skipping.replay_one():
+                    return skipping.results()
+                show(skipping.number)
+
+
+def _can_watch(loop: ir.Equation) -> bool:
+    """Not if it calls back in every iteration, since each of those is replayed."""
+
+    def always_calls(program: ir.Program) -> bool:
+        return any(
+            watch.is_callback(each)
+            if isinstance(each, ir.Operation)
+            else not isinstance(each, ir.Cond) and any(map(always_calls, each.bodies))
+            for each in program.equations
+        )
+
+    tests = ir.operations_in(loop.test) if isinstance(loop, ir.While) else ()
+    return not (
+        any(map(always_calls, loop.bodies)) or any(map(watch.is_callback, tests))
+    )

@@ -1,0 +1,193 @@
+"""Long loops run compiled, and give the report that a replay of all of them gives."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from steadyjax import find_nan
+from steadyjax._find.nan.replay import Replay
+from steadyjax._find.report import progress
+from tests.package.devices import two_devices
+from tests.package.find_nan.marks import text, the_cause
+from tests.package.find_nan.test_generated import HARMLESS, SWALLOWERS, X
+from tests.package.find_nan.test_verdicts import checked
+
+LENGTH, BAD = 2000, 700
+STEPS = jnp.arange(LENGTH)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The iterations, of any loop, in which an operation is replayed."""
+    iterations, operation = set(), Replay.operation
+
+    def counting(self, op, inputs, context):
+        iterations.add(tuple(each.number for each in context.iterations))
+        return operation(self, op, inputs, context)
+
+    monkeypatch.setattr(Replay, "operation", counting)
+    return iterations
+
+
+def root(x, is_bad):
+    return jnp.sqrt(jnp.where(is_bad, -x, x))  # guilty
+
+
+def with_scan(body, x):
+    return lax.scan(lambda x, i: (body(i, x), None), x, STEPS)[0]
+
+
+def with_reversed_scan(body, x):
+    return lax.scan(lambda x, i: (body(i, x), x), x, STEPS, reverse=True)[1]
+
+
+def with_while(body, x):
+    def step(state):
+        return state[0] + 1, body(*state)
+
+    return lax.while_loop(lambda state: state[0] < LENGTH, step, (0, x))[1]
+
+
+def with_batched_while(body, x):
+    def run(x, length):
+        return lax.fori_loop(0, length, body, x)
+
+    return jax.vmap(run, (None, 0))(x, jnp.array([BAD - 9, LENGTH]))
+
+
+@pytest.mark.parametrize(
+    "loop", [with_scan, with_reversed_scan, with_while, with_batched_while]
+)
+@pytest.mark.parametrize(
+    "hide", [lambda x, nan: nan, SWALLOWERS[0]], ids=["plain", "swallowed"]
+)
+def test_only_a_few_iterations_are_replayed(loop, hide, replayed):
+    def body(i, x):
+        return hide(x, root(x, i == BAD)) / 2 + 1
+
+    assert the_cause(partial(loop, body), X).iterations == (BAD,)
+    assert len(replayed) < 10
+
+
+@pytest.mark.parametrize("swallow", SWALLOWERS)
+def test_each_way_to_swallow_it_is_seen_in_a_compiled_loop(swallow, replayed):
+    def body(i, x):
+        # With no pole, so that only the swallower can set off the alarm.
+        nan = jnp.arccosh(jnp.where(i == BAD, -x, 1 + x))  # guilty
+        return 1 + jnp.tanh(swallow(x, nan))
+
+    assert the_cause(partial(with_scan, body), X).iterations[0] == BAD
+    assert len(replayed) < 20
+
+
+@pytest.mark.parametrize("harmless", HARMLESS)
+def test_a_healthy_loop_is_ok(harmless, replayed):
+    def run(x):
+        def body(x, _):
+            return 1 + jnp.tanh(harmless(x)), jnp.where(x > 1.9, x, -jnp.inf)
+
+        return lax.scan(body, x, length=60)
+
+    assert find_nan(run)(X).ok
+    # Whether a mask drops what a NaN decided can only be seen in a replay.
+    assert (
+        len(replayed) < 5
+        or "choice" in harmless.__name__
+        or "first" in harmless.__name__
+    )
+
+
+def test_nested_loops(replayed):
+    def run(x):
+        def epoch(x, i):
+            def step(x, j):
+                return root(x, (i == 300) & (j == 40)) + 1, x.sum()
+
+            return lax.scan(step, x, jnp.arange(50))
+
+        return lax.scan(epoch, x, jnp.arange(500))
+
+    assert the_cause(run, X).iterations == (300, 40)
+    assert len(replayed) < 20
+
+
+def test_the_gradient_of_a_long_loop(replayed):
+    def loss(w, gates):
+        def cell(state, gate):
+            return jnp.tanh(state + jnp.sqrt(w * gate)), None  # guilty
+
+        return lax.scan(cell, X, gates)[0].sum()
+
+    cause = the_cause(jax.grad(loss), X, jnp.ones(LENGTH).at[BAD].set(0))
+    assert cause.iterations == (BAD,) and len(replayed) < 10
+
+
+def test_a_row_that_matters_after_rows_that_are_dropped(replayed):
+    def run(x):
+        rows = lax.map(lambda i: root(x, i % 100 == 0), STEPS)
+        return rows[BAD - 50 :]
+
+    assert the_cause(run, X).iterations == (BAD,)
+    assert len(replayed) < 10
+
+
+def test_a_decision_that_matters_after_others_that_are_masked():
+    def body(total, i):
+        is_best = root(X, i % 10 == 0).argmax() == 0
+        return total + jnp.where(i > 25, is_best, 0), None
+
+    cause = the_cause(lambda n: lax.scan(body, n, jnp.arange(40))[0], jnp.zeros(()))
+    assert cause.iterations == (30,)
+
+
+def test_a_carry_that_heals_is_blamed_on_its_last_fault():
+    def body(i, x):
+        return jnp.where(i == 5, X, root(x, (i == 3) | (i == 30)))
+
+    assert the_cause(lambda x: lax.fori_loop(0, 40, body, x), X).iterations == (30,)
+
+
+def test_an_overflow_is_not_taken_for_the_infinity_that_a_carry_began_with():
+    def body(i, error):
+        big = jnp.where(i == 39, 1e30, 1.0)
+        return jnp.where(i < 3, error, big * big)  # guilty
+
+    the_cause(lambda error: lax.fori_loop(0, 40, body, error), jnp.float32(jnp.inf))
+
+
+def test_a_log_of_zero_is_not_taken_for_a_mask():
+    def row(i):
+        logs = jnp.log(X * (i != BAD))  # guilty
+        return jnp.where(np.arange(4) == 0, -jnp.inf, logs)
+
+    assert the_cause(lambda: lax.map(row, STEPS)).iterations == (BAD,)
+
+
+@two_devices
+def test_devices_that_exchange_in_the_loop(replayed):
+    def body(i, x):
+        return lax.pmean(root(x, (i == BAD) & (lax.axis_index("i") == 1)), "i")
+
+    cause = the_cause(jax.pmap(partial(with_scan, body), "i"), np.stack([X, X]))
+    assert (cause.iterations, cause.devices) == ((BAD,), ((1,),))
+    assert len(replayed) < 10
+
+
+def test_an_error_in_the_middle_of_a_loop(replayed):
+    def body(i, x):
+        return checked(x, ~(root(x, i == BAD).sum() > 0))
+
+    assert the_cause(jax.jit(partial(with_scan, body)), X).iterations == (BAD,)
+    report = find_nan(partial(with_scan, lambda i, x: checked(x, i == BAD)))(X)
+    assert report.error and not report.causes and len(replayed) < 10
+
+
+def test_progress_counts_iterations(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
+    the_cause(partial(with_scan, lambda i, x: root(x, i == BAD)), X)
+    assert "iteration 700 of 2,000," in text(capsys.readouterr().err)
