@@ -106,11 +106,17 @@ class Copier:
                     old[:] = _overwrite(old, new, True)
                 else:
                     old.clear()  # So that there are never two copies.
-                    old += jax.device_put(new, may_alias=False)
+                    old += _copies(new)
                 for position, copy in zip(group, old, strict=True):
                     copies[position] = copy
         self.spare = spare
         return copies
+
+
+def _copies(arrays: list[Array]) -> Iterable[Array]:
+    # To name a sharding would commit an array, but one that spans processes needs it.
+    places = [None if x.is_fully_addressable else x.sharding for x in arrays]
+    return list(jax.device_put(arrays, places, may_alias=False))
 
 
 @jax.jit(donate_argnums=0)
