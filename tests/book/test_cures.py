@@ -144,6 +144,16 @@ def test_division_under_one_where_in_a_cond_in_a_scan():
     assert_near(gradients(cure(GRADIENT, "`where`")), [3 / 4, -3 / 4, 0, -3 / 16])
 
 
+def test_division_by_a_length_of_zero():
+    rows = jnp.float32([[0, 0], [3, 4]])
+
+    def slopes(unit):
+        return jax.vmap(grad(lambda x: unit(x=x, s=x @ x)[0]))(rows)
+
+    assert np.isnan(slopes(lambda x, s: x / jnp.where(s == 0, 1, jnp.sqrt(s)))[0]).all()
+    assert_near(slopes(cure(GRADIENT, "by a length")), [[1, 0], [0.128, -0.096]])
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
 def test_a_boolean_mask_in_place_of_a_fill(dtype):
     logits = jnp.array([[18, 16, 0], [-18, -20, 0]], dtype)
