@@ -12,7 +12,7 @@ import optax
 from steadyjax import stop_on_nan
 from tools.bench.finding import Size, loss, weights
 
-FEWEST_ROUNDS = 3
+FEWEST_ROUNDS = 4
 SECONDS_PER_ROW = 3.0
 
 
@@ -66,10 +66,13 @@ def cost(work: Work) -> Cost:
     spent = 0.0
     while len(rounds) < FEWEST_ROUNDS or spent < SECONDS_PER_ROW:
         rounds.append([])
-        for step in plain, watched:
+        # On a CPU, every other call may pay for new memory. So swap the order.
+        order = -1 if len(rounds) % 2 else 1
+        for step in (plain, watched)[::order]:
             start = time.perf_counter()
             state = jax.block_until_ready(step(state, batch))[0]
             rounds[-1].append(time.perf_counter() - start)
+        rounds[-1] = rounds[-1][::order]
         spent += sum(rounds[-1])
     plain_seconds, watched_seconds = map(statistics.median, zip(*rounds, strict=True))
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
