@@ -102,7 +102,7 @@ def test_the_inputs_outlast_later_calls_and_can_be_replayed():
     error = stopped(run, step, start(), [GOOD, GOOD, BAD])
     run(step, start(), [GOOD] * 3)
     assert_same(error.inputs[0], run(donating, start(), [GOOD] * 2))
-    assert find_nan(step.__wrapped__)(*error.inputs).causes == error.report.causes
+    assert find_nan(step)(*error.inputs).causes == error.report.causes
     assert stopped(step, *error.inputs).number == 6
 
 

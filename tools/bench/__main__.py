@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import steadyjax
-from tools.bench import checking, finding, rounding
+from tools.bench import checking, finding, looping, rounding, stopping
 from tools.bench.cases import Case, all_cases, with_gradients
 
 SECONDS_PER_CASE = 5.0
@@ -124,15 +124,21 @@ def main(words: list[str]) -> None:
         return all(word in name for word in words)
 
     cases = [case for case in all_cases() if is_chosen(case.name)]
-    if not (cases or any(map(is_chosen, ["find_nan", "find_rounding", "check"]))):
+    tools = ["find_nan", "find_rounding", "stop_on_nan", "check"]
+    if not (cases or any(map(is_chosen, tools))):
         sys.exit(f"No case has {' and '.join(words)} in its name.")
     print(f"JAX {jax.__version__} on {hardware()}.\n")
     # These come first, since a new process starts from its parent's peak memory.
     if is_chosen("find_nan"):
-        finding.print_table(finding.Size(), length=1000)
+        finding.print_table(finding.Size())
+        print()
+        looping.print_table()
         print()
     if is_chosen("find_rounding"):
         rounding.print_table()
+        print()
+    if is_chosen("stop_on_nan"):
+        stopping.print_table()
         print()
     if cases:
         print_table(cases)

@@ -1,4 +1,4 @@
-"""`find_nan` beside JAX's own checks, on a transformer and on a long loop.
+"""`find_nan` beside JAX's own checks, on a transformer.
 
 Each measurement has a new process, since a user's first call pays for compiling, and
 since a process remembers its peak memory.
@@ -126,25 +126,12 @@ def transformer_cost(tool: Callable[..., None], size: Size, broken: bool) -> Cos
     return cost(tool, gradient, weights(size, broken), tokens)
 
 
-def loop_cost(length: int) -> Cost:
-    """The gradient of a recurrent net, whose fault comes halfway along."""
-
-    def total(w: jax.Array, xs: jax.Array) -> jax.Array:
-        def cell(state: jax.Array, x: jax.Array) -> tuple[jax.Array, None]:
-            return jnp.tanh(state @ w) * jnp.exp(x), None
-
-        return lax.scan(cell, jnp.ones(32), xs)[0].sum()
-
-    xs = jnp.zeros(length).at[length // 2].set(100)
-    return cost(finds_the_line, jax.jit(jax.grad(total)), jnp.eye(32), xs)
-
-
 def in_new_process(measure: Callable[..., Figures], *args: Any) -> Figures:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, *args).result()
 
 
-def print_table(size: Size, length: int) -> None:
+def print_table(size: Size) -> None:
     rows = {
         "The plain call": (plain_call, True),
         "`debug_nans`, `debug_infs` and `disable_jit`": (jaxs_checks, True),
@@ -156,10 +143,3 @@ def print_table(size: Size, length: int) -> None:
     for name, (tool, broken) in rows.items():
         first, again, peak = in_new_process(transformer_cost, tool, size, broken)
         print(f"| {name} | {first:.1f} | {again:.1f} | {peak:,.0f} |", flush=True)
-
-    short = in_new_process(loop_cost, length).first_seconds
-    long = in_new_process(loop_cost, 10 * length).first_seconds
-    print(
-        f"\nA loop of {length:,} steps takes {short:.1f} s, and one of {10 * length:,} "
-        f"takes {long / short:.1f} times as long."
-    )

@@ -100,7 +100,3 @@ def print_table(works: list[Work] | None = None) -> None:
             f"| {watched / plain:.2f} | {extra / 2**20:,.0f} / {state / 2**20:,.0f} |",
             flush=True,
         )
-
-
-if __name__ == "__main__":
-    print_table()

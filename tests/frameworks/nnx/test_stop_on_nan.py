@@ -77,7 +77,7 @@ def test_the_inputs_are_the_objects_as_they_were(step, is_tied):
     *kept, _ = error.inputs
     jax.tree.map(assert_array_equal, numbers(kept), numbers(want))
     assert (kept[0].first.kernel is kept[0].second.kernel) == is_tied
-    assert is_tied or error.report.causes[0].source.endswith("# guilty")
+    assert error.report.causes[0].source.endswith("# guilty")
     assert step(*kept, TOKENS) == step(*want, TOKENS)
 
 

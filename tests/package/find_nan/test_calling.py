@@ -126,6 +126,18 @@ def test_a_global_keeps_its_value():
     assert names["total"] == 0
 
 
+def test_a_nonlocal_keeps_its_value():
+    total = 0
+
+    def add(x):
+        nonlocal total
+        total += x
+
+    with pytest.raises(TypeError, match="stores arrays outside"):
+        find_nan(add)(jnp.ones(2))
+    assert total == 0
+
+
 @pytest.mark.parametrize("setting", [jax.debug_nans, jax.debug_infs, jax.disable_jit])
 def test_jaxs_own_settings_are_put_back(setting):
     def f(x):

@@ -7,6 +7,7 @@ import optax
 import pytest
 from jax import lax
 from jax.experimental import checkify
+from jax.scipy import special, stats
 from jax.scipy.linalg import expm
 from jax.scipy.sparse.linalg import cg
 
@@ -276,6 +277,13 @@ def test_a_function_that_gives_up_is_named_with_its_test():
     words = text(the_cause(f, jnp.eye(3) + 1))
     assert "expm gave up" in words and "n_squarings > max_squarings" in words
     assert ", 16) = True" in words
+
+
+@pytest.mark.parametrize("f", [special.ndtri, special.logit, stats.expon.logpdf])
+def test_an_infinity_that_jax_returns_at_an_edge_is_no_mask(f):
+    assert not find_nan(f)(
+        jnp.array([-1.0 if f is stats.expon.logpdf else 0.0, 0.5])
+    ).ok
 
 
 def test_an_operand_that_was_already_huge_is_traced_to_its_line():

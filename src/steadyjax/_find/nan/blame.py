@@ -24,10 +24,13 @@ from steadyjax._find.nan.bad_entries import (
     Step,
     compact,
 )
+from steadyjax._find.nan.decisions import can_swallow
+from steadyjax._find.nan.flags import looked_for
 from steadyjax._find.nan.lineage import mixes
 from steadyjax._find.nan.links import Masks, Selection
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.trace.primitives import Trait, has
+from steadyjax._find.trace.program import Operation
 
 # The ways to explain a bad entry, best first: its kinds, and those of an operand.
 EXPLANATIONS: list[tuple[tuple[int, ...], tuple[int, ...]]] = [
@@ -225,7 +228,8 @@ class _Search:
                 became_nan = next(iter(explained.values()))
             if kinds == INFINITE and operand_kinds == (NAN,) and lead.became_nan:
                 self.due_to_nan.add(lead.became_nan.bad.step)
-            fate = lead.fate | Fate(is_used=not _keeps_a_mask(step.name, operand_kinds))
+            is_used = marks_an_edge(step) or not _keeps_a_mask(step.name, operand_kinds)
+            fate = lead.fate | Fate(is_used=is_used)
             reads = step.links.backward(_masks(explained, step.output_count))
             for bad, suspect, read in zip(step.inputs, suspects, reads, strict=True):
                 if bad and suspect is not None and read is not None:
@@ -234,6 +238,15 @@ class _Search:
 
         if unexplained:
             self.sources.append(Source(lead, unexplained[min(unexplained)]))
+
+
+def marks_an_edge(step: Computed) -> bool:
+    """Whether one of JAX's functions chose a constant at a pole, as `ndtri(0)` does."""
+    if not (step.chosen_by and isinstance(step.equation, Operation)):
+        return False
+    test = step.chosen_by.equation
+    is_own = test.place.numerical_call == step.place.numerical_call
+    return is_own and can_swallow(test) and not looked_for(test)
 
 
 def _keeps_a_mask(name: str, kinds: tuple[int, ...]) -> bool:

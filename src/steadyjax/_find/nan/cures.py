@@ -19,6 +19,11 @@ MISSING_DATA = Cure(
     "mask the result. A mask alone doesn't keep a NaN out of the gradient.",
     book.NAN_IN_PADDING,
 )
+PADDING = Cure(
+    "Find the padding with jnp.isfinite, replace it with 0 before any arithmetic, and "
+    "mask the result."
+)
+SQUARINGS = Cure("The matrix is too large for expm's default. Raise max_squarings.")
 EMPTY_ROW = Cure(
     "A mask that hides a whole row makes its softmax NaN. If the row is padding, give "
     "it zeros, as steadyjax.softmax(x, where=mask) does. If a filter such as top-p "
@@ -246,6 +251,8 @@ INCOMPLETE = "igamma igammac regularized_incomplete_beta gammainc gammaincc beta
 # library function, and the fault has all of its signs.
 CURES = [
     (ALL, Sign.ARGUMENT, BAD_ARGUMENT),
+    (ALL, Sign.PADDING, PADDING),
+    ("expm", Sign.CONSTANT, SQUARINGS),
     ("atanh erf_inv ndtri logit ppf", Sign.ANY, INVERSE),
     ("segment_max segment_min", Sign.CONSTANT, EMPTY_MAX),
     ("logsumexp", Sign.OF_INFINITY, INFINITY),

@@ -1,5 +1,6 @@
 """From sources to faults: which operation is to blame for each, and in what order."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from steadyjax._find.nan.bad_entries import NAN, Computed, Decided, Entries, Given
-from steadyjax._find.nan.blame import Lead, Source
+from steadyjax._find.nan.blame import Lead, Source, marks_an_edge
 from steadyjax._find.nan.links import Elementwise
 from steadyjax._find.trace.context import Context
 from steadyjax._find.trace.places import Frame, Place
+from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Operation
 
 WHERE = {"where", "_where"}
@@ -34,7 +36,12 @@ class Fault:
     @property
     def swallower(self) -> Decided | None:
         """The operation after which it was no longer NaN or infinite, if any."""
-        return next((step for step in self.way if isinstance(step, Decided)), None)
+        firsts = [
+            step
+            for before, step in itertools.pairwise([None, *self.way])
+            if isinstance(step, Decided) and not isinstance(before, Decided)
+        ]
+        return next((x for x in firsts if not has(x.name, Trait.BITWISE)), None)
 
     @property
     def given(self) -> Given | None:
@@ -71,14 +78,16 @@ class Fault:
         step = next((step for step in self.way if step.chosen_by), None)
         if not (self.source.is_constant and step and step.place.library_function):
             return None
-        if isinstance(step.equation, Operation):  # A `where`, which may be a mask.
-            is_users = step.place.library_function in WHERE
-            return step if self.source.entries.kind == NAN and not is_users else None
-        return step
+        if not isinstance(step.equation, Operation) or marks_an_edge(step):
+            return step
+        is_users = step.place.library_function in WHERE  # Or it may be a mask.
+        return step if self.source.entries.kind == NAN and not is_users else None
 
     @property
     def is_padding(self) -> bool:
-        return bool(self.chooser) and self.source.entries.kind != NAN
+        if not self.chooser or isinstance(self.chooser.equation, Operation):
+            return False
+        return self.source.entries.kind != NAN
 
     @property
     def place(self) -> Place | None:

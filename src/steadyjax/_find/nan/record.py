@@ -82,6 +82,8 @@ def _bad(applied: Applied) -> list[BadEntries | None]:
 def _computed(applied: Applied) -> tuple[Computed, Lineage]:
     equation, links = applied.equation, applied.links
     inputs = [marks.bad for marks in applied.marks]
+    if has(equation.name, Trait.BITWISE):  # `ldexp` takes a NaN apart, and rebuilds it.
+        inputs = [marks.bad or marks.decided for marks in applied.marks]
     is_new = _is_new(applied, links, inputs)
     step = Computed(
         equation,

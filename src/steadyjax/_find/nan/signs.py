@@ -18,6 +18,7 @@ class Sign(Flag):
     CONSTANT = auto()
     OWN_CONSTANT = auto()  # It is first used outside any library.
     COMPUTED = auto()
+    PADDING = auto()  # A library's loop stopped before it overwrote this.
     # What the operation did.
     MADE_NAN = auto()
     OF_INFINITY = auto()  # It made NaN of an infinite constant, such as a mask's.
@@ -67,6 +68,7 @@ def signs_of(fault: Fault) -> Sign:
         Sign.CONSTANT: given,
         Sign.OWN_CONSTANT: given and not place.library_function,
         Sign.COMPUTED: not given,
+        Sign.PADDING: fault.is_padding,
         Sign.MADE_NAN: is_nan,
         Sign.OF_INFINITY: given and fault.became_nan,
         Sign.AT_ZERO: 0 in operands,

@@ -196,7 +196,4 @@ def _notes(groups: list[list[faults.Fault]], unexplained: list[str]) -> Iterator
 
 
 def _is_skipped_overflow(fault: faults.Fault) -> bool:
-    return (
-        bool(fault.swallower)
-        and cures.for_fault(fault) == cures.SCALED_OVERFLOW.lines()
-    )
+    return bool(fault.swallower) and cures.choose(fault) is cures.SCALED_OVERFLOW

@@ -126,6 +126,8 @@ def _marker(fault: Fault) -> str | None:
     function, value = step.place.library_function, WORDS[fault.source.entries.kind]
     if fault.is_padding:
         return f"{function} stopped early{_at(step)}, and left {value} as padding"
+    if isinstance(step.equation, Operation):
+        return f"{function} gives {value} for this input{_at(step)}"
     return f"{function} gave up{_at(step)}, and marks that with {value}"
 
 

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jax.tree_util import keystr
 
 from steadyjax._find.trace import internals
 from steadyjax._find.trace.leak_guard import protected
+from steadyjax._flax import tied_like
 
 REFS = (
     "a `jax.Ref`, which a call could change. Pass a function that takes and returns "
@@ -50,6 +52,8 @@ class Invocation:
     ) -> None:
         self.counts = counts
         # What the function is bound to is an argument too, to be named and kept safe.
+        if getattr(type(f), "stops_on_nan", False):
+            f = inspect.unwrap(f, stop=lambda inner: inner is not f)
         while isinstance(f, partial):
             args = (*f.args, *args)
             kwargs = {**f.keywords, **kwargs}
@@ -64,6 +68,7 @@ class Invocation:
             self.parameters.insert(0, "self")
 
         self.f = f
+        self.given = args, kwargs
         with_paths, self.structure = jax.tree.flatten_with_path((args, kwargs))
         self.leaves = [leaf for _, leaf in with_paths]
         for path, leaf in with_paths:
@@ -118,14 +123,16 @@ class Invocation:
         with jax.disable_jit(False):
             trace = self.trace()
         run = internals.with_constants(trace.jaxpr, _copied)
-        results = run(*(_copied(array) for _, array in trace.inputs))
+        with warnings.catch_warnings():  # Its caller may have silenced this one.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            results = run(*(_copied(array) for _, array in trace.inputs))
         return dict(zip(trace.output_names, results, strict=True))
 
     def _results(self, leaves: list[Any]) -> dict[str, Any]:
         """What it returns, or stores in an argument as Flax NNX does."""
         # New containers and NumPy arrays, so that it can't change the user's.
         leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in leaves]
-        args, kwargs = jax.tree.unflatten(self.structure, leaves)
+        args, kwargs = tied_like(self.given, jax.tree.unflatten(self.structure, leaves))
         returned = self.f(*args, **kwargs)
 
         results = {}

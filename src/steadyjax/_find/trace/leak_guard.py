@@ -7,6 +7,7 @@ import contextlib
 import inspect
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,8 @@ def protected(roots: Iterable[Any]) -> Iterator[None]:
     for container, old in spoiled:
         if isinstance(container, list):
             container[:] = old
+        elif isinstance(container, _Nonlocal):
+            container.restore(old)
         else:
             container.update(old)
             for key in container.keys() - old.keys():
@@ -50,6 +53,27 @@ def protected(roots: Iterable[Any]) -> Iterator[None]:
         raise TypeError(STORES_ARRAYS) from failure
     if failure:
         raise failure
+
+
+@dataclass(frozen=True)
+class _Nonlocal:
+    """A variable of an outer function, as a list of its value if it has one."""
+
+    cell: Any
+
+    def copy(self) -> list[Any]:
+        with contextlib.suppress(ValueError):
+            return [self.cell.cell_contents]
+        return []
+
+    def restore(self, old: list[Any]) -> None:
+        if old:
+            self.cell.cell_contents = old[0]
+        else:
+            del self.cell.cell_contents
+
+    def __len__(self) -> int:
+        return len(self.copy())
 
 
 def _containers(roots: Iterable[Any]) -> Iterator[Any]:
@@ -65,6 +89,7 @@ def _containers(roots: Iterable[Any]) -> Iterator[Any]:
             yield item
         elif inspect.isfunction(item) and is_users(item.__code__.co_filename):
             yield item.__globals__
+            yield from map(_Nonlocal, item.__closure__ or ())
         if len(queue) < MOST_OBJECTS:
             queue.extend(_neighbours(item))
 
@@ -86,8 +111,7 @@ def _neighbours(item: Any) -> Iterable[Any]:
 def _outer_variables(function: Any) -> Iterator[Any]:
     yield from map(function.__globals__.get, function.__code__.co_names)
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It has no value yet.
-            yield cell.cell_contents
+        yield from _Nonlocal(cell).copy()
 
 
 def _contents(container: Any) -> list[Any]:
@@ -96,5 +120,5 @@ def _contents(container: Any) -> list[Any]:
 
 def _has_new_tracer(container: Any, old: Any) -> bool:
     before = set(map(id, _contents(old)))
-    new = [item for item in _contents(container) if id(item) not in before]
+    new = [item for item in _contents(container.copy()) if id(item) not in before]
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(new))

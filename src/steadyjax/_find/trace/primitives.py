@@ -110,7 +110,9 @@ STEEP = {
     **dict.fromkeys(("cbrt", "integer_pow"), ("integer_pow",)),
     **dict.fromkeys(("eig", "eigh", "svd"), ("div", "integer_pow")),
     **dict.fromkeys(("qr", "cholesky", "lu"), ("triangular_solve",)),
-    **dict.fromkeys(("atan2", "atan2pi"), ("div", "integer_pow", "custom_jvp_call")),
+    **dict.fromkeys(
+        ("atan2", "atan2pi"), ("div", "integer_pow", "custom_jvp_call", "eval_jaxpr")
+    ),
     "pow": ("pow", "log"),
 }
 

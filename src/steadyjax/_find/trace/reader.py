@@ -19,13 +19,15 @@ Rewrite = Callable[[Sequence[ir.Equation]], Iterator[ir.Equation]]
 
 def read(jaxpr: Any, rewrite: Rewrite = iter) -> ir.Program:
     """`rewrite` is given the equations of this program, and of each one inside it."""
-    return _Reader(rewrite).program(internals.lowered(jaxpr), None, False)
+    return _Reader(rewrite, Slopes(jaxpr)).program(
+        internals.lowered(jaxpr), None, False
+    )
 
 
 class _Reader:
-    def __init__(self, rewrite: Rewrite) -> None:
+    def __init__(self, rewrite: Rewrite, slopes: Slopes) -> None:
         self.rewrite = rewrite
-        self.slopes = Slopes()
+        self.slopes = slopes
         self.origins: dict[Any, Origin] = {}  # A jaxpr may be read more than once.
 
     def program(

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from steadyjax._find.trace.internals import JAX_FOLDER, call_site, is_transposed
+from jax.extend import core
+
+from steadyjax._find.trace.internals import JAX_FOLDER, call_site, is_transposed, opened
 from steadyjax._find.trace.places import Origin
 from steadyjax._find.trace.primitives import STEEP
 
@@ -16,9 +18,18 @@ class Slopes:
     Those of a derivative share their primitive's traceback, or at least its call site.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, jaxpr: Any) -> None:
         self.primitives: dict[Any, str] = {}
         self.seen: set[tuple[int, Any]] = set()
+        if jaxpr.is_high:  # Lowering it drops a primitive whose value isn't used.
+            self._see_all(jaxpr)
+
+    def _see_all(self, jaxpr: Any) -> None:
+        for eqn in opened(jaxpr)[0].eqns:
+            origin = Origin(eqn.source_info.traceback, str(eqn.source_info.name_stack))
+            self.primitive_of(eqn.primitive.name, origin, jaxpr)
+            for inner in core.jaxprs_in_params(eqn.params):
+                self._see_all(inner)
 
     def primitive_of(self, name: str, origin: Origin, jaxpr: Any) -> str | None:
         """The steep primitive whose derivative this equation is part of."""
