@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy import special
+from jax.scipy.linalg import expm
 
 from steadyjax import find_nan
 from steadyjax._find.nan import cures
@@ -72,7 +73,20 @@ def test_the_cure_is_printed_and_works(case, dtype):
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", CURES)
+def test_more_squarings_in_float64_cure_a_stiff_matrix():
+    def decay(rates, **options):
+        return jnp.diag(expm(-jnp.diag(rates), **options))
+
+    rates = np.array([1e6, 1.0])
+    assert cures.SQUARINGS.advice in text(find_nan(decay)(rates))
+    with jax.enable_x64():
+        gradient, value = with_gradient(lambda x: decay(x, max_squarings=32))(rates)
+    np.testing.assert_allclose(value, np.exp(-rates), rtol=1e-9)
+    np.testing.assert_allclose(gradient, -np.exp(-rates) * [1, 2], rtol=1e-9)
+
+
+# That one has its test above, and the padding's is in tests/frameworks/test_diffrax.py.
+@pytest.mark.parametrize("name", sorted(CURES.keys() - {"SQUARINGS", "PADDING"}))
 def test_each_cure_and_each_of_its_alternatives_has_a_case(name):
     assert any(case.cure is CURES[name] for case in CASES)
     for sentence in re.split(r"(?<=\.) (?=[A-Z])", CURES[name].advice):

@@ -90,7 +90,7 @@ def test_a_healthy_loop_is_ok(harmless, replayed):
         def body(x, _):
             return 1 + jnp.tanh(harmless(x)), jnp.where(x > 1.9, x, -jnp.inf)
 
-        return lax.scan(body, x, length=60)
+        return lax.scan(body, x, length=64)
 
     assert find_nan(run)(X).ok
     # Whether a mask drops what a NaN decided can only be seen in a replay.
@@ -107,7 +107,7 @@ def test_nested_loops(replayed):
             def step(x, j):
                 return root(x, (i == 300) & (j == 40)) + 1, x.sum()
 
-            return lax.scan(step, x, jnp.arange(50))
+            return lax.scan(step, x, jnp.arange(70))
 
         return lax.scan(epoch, x, jnp.arange(500))
 
@@ -140,7 +140,7 @@ def test_a_decision_that_matters_after_others_that_are_masked():
         is_best = root(X, i % 10 == 0).argmax() == 0
         return total + jnp.where(i > 25, is_best, 0), None
 
-    cause = the_cause(lambda n: lax.scan(body, n, jnp.arange(40))[0], jnp.zeros(()))
+    cause = the_cause(lambda n: lax.scan(body, n, jnp.arange(64))[0], jnp.zeros(()))
     assert cause.iterations == (30,)
 
 
@@ -148,15 +148,15 @@ def test_a_carry_that_heals_is_blamed_on_its_last_fault():
     def body(i, x):
         return jnp.where(i == 5, X, root(x, (i == 3) | (i == 30)))
 
-    assert the_cause(lambda x: lax.fori_loop(0, 40, body, x), X).iterations == (30,)
+    assert the_cause(lambda x: lax.fori_loop(0, 64, body, x), X).iterations == (30,)
 
 
 def test_an_overflow_is_not_taken_for_the_infinity_that_a_carry_began_with():
     def body(i, error):
-        big = jnp.where(i == 39, 1e30, 1.0)
+        big = jnp.where(i == 63, 1e30, 1.0)
         return jnp.where(i < 3, error, big * big)  # guilty
 
-    the_cause(lambda error: lax.fori_loop(0, 40, body, error), jnp.float32(jnp.inf))
+    the_cause(lambda error: lax.fori_loop(0, 64, body, error), jnp.float32(jnp.inf))
 
 
 def test_a_log_of_zero_is_not_taken_for_a_mask():

@@ -23,7 +23,10 @@ PADDING = Cure(
     "Find the padding with jnp.isfinite, replace it with 0 before any arithmetic, and "
     "mask the result."
 )
-SQUARINGS = Cure("The matrix is too large for expm's default. Raise max_squarings.")
+SQUARINGS = Cure(
+    "The matrix is too large for expm's default. Raise max_squarings, and use float64, "
+    "since each squaring doubles the rounding error."
+)
 EMPTY_ROW = Cure(
     "A mask that hides a whole row makes its softmax NaN. If the row is padding, give "
     "it zeros, as steadyjax.softmax(x, where=mask) does. If a filter such as top-p "

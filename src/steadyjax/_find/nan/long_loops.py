@@ -23,6 +23,7 @@ from steadyjax._find.trace.context import Context
 if TYPE_CHECKING:
     from steadyjax._find.nan.replay import Replay
 
+LONG = 32  # Iterations. Fewer are replayed in less time than compiling takes.
 MOST_ITERATIONS = 2**31 - 1
 MOST_GUESSES = 2  # At which iteration matters, before all of a loop's are replayed.
 
@@ -30,7 +31,9 @@ MOST_GUESSES = 2  # At which iteration matters, before all of a loop's are repla
 class LongLoops:
     def __init__(self, program: ir.Program) -> None:
         every = ir.equations_in(program)
-        self.loops = {x for x in every if compiled.is_long_loop(x) and _can_watch(x)}
+        self.loops = {
+            x for x in every if compiled.is_long_loop(x, LONG) and _can_watch(x)
+        }
         self.lookouts = {
             op: watch.lookouts_at(op)
             for loop in self.loops

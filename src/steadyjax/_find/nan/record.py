@@ -18,6 +18,7 @@ from steadyjax._find.nan.bad_entries import (
 from steadyjax._find.nan.lineage import Lineage, descended
 from steadyjax._find.nan.links import Axes, Links, Selection, union
 from steadyjax._find.nan.marks import Applied, Flag, Marked, Marks, marked
+from steadyjax._find.nan.shortcut import is_spoiled
 from steadyjax._find.trace.places import Place
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Value
@@ -151,6 +152,8 @@ def _is_new(
     """Whether some bad entry has no operand of its kind."""
     if not isinstance(links, Axes):  # An exact answer would cost another run.
         return not any(inputs)
+    if is_spoiled(applied.equation, applied.marks):  # As most are, after a fault.
+        return False
     for sort in ((NAN,), INFINITE):
         found = [bad and bad.of_kinds(sort) for bad in inputs]
         inherited = links.forward([x.mask if x else None for x in found])

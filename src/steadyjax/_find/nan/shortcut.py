@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from steadyjax._find.nan.bad_entries import NAN
-from steadyjax._find.nan.marks import Marked, marks_of
+from steadyjax._find.nan.marks import Marked, Marks, marks_of
 from steadyjax._find.trace.primitives import Trait, has
-from steadyjax._find.trace.program import Operation
+from steadyjax._find.trace.program import Equation, Operation
 
 # Some 8-bit and 4-bit floats have no NaN, and a complex number may be half NaN.
 DTYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
@@ -20,7 +20,7 @@ DTYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64))
 
 def all_nan_results(op: Operation, inputs: Sequence[Marked]) -> list[Any] | None:
     """The results, as views that take no memory, or None if it has to be run."""
-    if not has(op.name, Trait.KEEPS_NAN) or not any(map(_is_all_nan, inputs)):
+    if not is_spoiled(op, list(map(marks_of, inputs))):
         return None
     if not all(kind.dtype in DTYPES for kind in op.result_types):
         return None
@@ -30,6 +30,8 @@ def all_nan_results(op: Operation, inputs: Sequence[Marked]) -> list[Any] | None
     ]
 
 
-def _is_all_nan(value: Marked) -> bool:
-    bad = marks_of(value).bad
-    return bool(bad and bad.dtype in DTYPES and (bad.kinds == NAN).all())
+def is_spoiled(equation: Equation, operands: Sequence[Marks]) -> bool:
+    """Whether every entry of its results reads a NaN, and keeps it."""
+    return has(equation.name, Trait.KEEPS_NAN) and any(
+        bad and bad.dtype in DTYPES and (bad.kinds == NAN).all() for bad, *_ in operands
+    )

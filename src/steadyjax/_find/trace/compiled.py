@@ -28,12 +28,12 @@ LONG = 16  # Iterations. For fewer, compiling takes longer than it saves.
 SMALL = 2**17  # Entries that an average operation reads and writes.
 
 
-def is_long_loop(equation: ir.Equation) -> bool:
+def is_long_loop(equation: ir.Equation, fewest: int = LONG) -> bool:
     if not isinstance(equation, ir.Scan | ir.While):
         return False
     if any(map(subgroups, collectives_in(equation))):
         return False  # Devices that don't exchange may take different branches.
-    return _iterations(equation) >= LONG
+    return _iterations(equation) >= fewest
 
 
 def is_worth_compiling(equation: ir.Equation) -> bool:
