@@ -48,6 +48,12 @@ def lookup_gradient_stalls(x):
     return rows.astype(jnp.float32).reshape(-1, 4).mean(0)
 
 
+def float32_cancels(x):
+    far = x + 3000
+    spread = (far * far + x) - far**2  # guilty
+    return 0.5 + spread.astype(jnp.bfloat16).astype(jnp.float32)
+
+
 IN_VALUES = {
     square_overflows: "overflow",
     product_underflows: "underflow",
@@ -125,4 +131,53 @@ def test_harmless_roundings_are_ok(transform, seed):
     rng = random.Random(f"{transform.__name__} {seed}")
     f = generate(rng, rng.choice(HARMLESS), transform)
     report = find_rounding(jax.jit(f))(X)
+    assert report.ok and report.causes == (), report
+
+
+MASKS = {
+    "-1e4": lambda y: jnp.where(KEPT, y, -1e4),
+    "-1e9, added": lambda y: y + jnp.where(KEPT, 0, -1e9),
+    "the least": lambda y: jnp.where(KEPT, y, jnp.finfo(y.dtype).min),
+    "two kinds": lambda y: jnp.concatenate([y, jnp.array([-1e4, -1e30, 1e9])]),
+}
+KEPT = np.tri(4, dtype=bool)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_finite_mask_hides_no_planted_line(mask, seed):
+    rng = random.Random(f"{mask} {seed}")
+    fault = rng.choice(list(IN_VALUES))
+    f = generate(rng, fault, rng.choice(INNER))
+    report = find_rounding(jax.jit(lambda x: MASKS[mask](f(x))))(X)
+    assert (report.causes[0].file, report.causes[0].line) == guilty_line(fault), report
+
+
+@pytest.mark.parametrize("seed", range(3 * SEEDS))
+def test_half_precision_hides_no_planted_line_in_float32(seed):
+    rng = random.Random(seed)
+    f = generate(rng, float32_cancels, rng.choice(INNER))
+    cause = find_rounding(jax.jit(f))(X).causes[0]
+    assert (cause.file, cause.line) == guilty_line(float32_cancels), cause
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("depth", [1, 6, 40])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", None])
+def test_a_healthy_networks_gradient_is_ok_at_any_depth(dtype, depth, seed):
+    rng = random.Random(f"{dtype} {depth} {seed}")
+    activation = rng.choice([jnp.tanh, jax.nn.relu, jax.nn.silu, jnp.abs])
+
+    def layer(x, w):
+        normal = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True))
+        hidden = activation(normal @ w[0])
+        return x + hidden @ w[1], None
+
+    def loss(weights, x):
+        y, _ = jax.lax.scan(layer, x, weights)
+        return jax.nn.log_softmax(y.astype(jnp.float32))[:, 0].sum()
+
+    numbers = np.random.default_rng(seed).normal
+    arguments = numbers(size=(depth, 2, 32, 32)) / 6, numbers(size=(64, 32))
+    report = find_rounding(jax.jit(jax.grad(loss)), dtype)(*map(np.float32, arguments))
     assert report.ok and report.causes == (), report

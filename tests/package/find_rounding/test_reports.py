@@ -113,12 +113,20 @@ def test_float8():
 
 
 @pytest.mark.parametrize(("rate", "is_lost"), [(1e-4, True), (0.03, False)])
-def test_an_update_that_is_rounded_away_is_noted(rate, is_lost):
+def test_an_update_that_is_rounded_away_is_a_fault(rate, is_lost):
     def step(weights, grads):
         return weights - rate * jnp.sign(grads)
 
-    report = find_rounding(step)(*jnp.bfloat16(normal(size=(2, 64))))
+    arguments = jnp.bfloat16(normal(size=(2, 64)))
+    report = find_rounding(step)(*arguments)
+    assert report.ok != is_lost and ("the change in result" in text(report)) == is_lost
+    report = find_rounding(step, tolerance=0.01)(*arguments)
     assert report.ok and ("it builds up" in text(report)) == is_lost
+
+
+def test_a_result_that_is_nearly_its_argument_need_not_be_an_update():
+    probabilities = jax.nn.softmax(jnp.bfloat16(normal(size=(16, 8))))
+    assert find_rounding(lambda p: p / p.sum(-1, keepdims=True))(probabilities).ok
 
 
 def test_a_result_above_the_tolerance_is_not_said_to_have_a_small_error():

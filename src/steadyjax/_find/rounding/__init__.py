@@ -2,8 +2,10 @@
 
 `plan` decides what to compare. `wide` runs the program in a wide dtype, with one of the
 `switches` at each of the `sites` where it rounds. `trials` sets those, and measures the
-`distance` from the wide result. `explain` has `search` and `focus` choose the switches
-to try, and fills in the `report` from `wording`, `cures` and `notes`.
+`distance` from the wide result. `comparison` makes the first runs. If the error is more
+than `ordinary`, `verdict` has `search` try the lines, and looks for `magnifiers`.
+`explain` has `focus` look closer, and fills in the `report` from `wording`, `cures` and
+`notes`.
 """
 
 import math
@@ -16,12 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from steadyjax._find.report.progress import Progress
+from steadyjax._find.rounding.comparison import compare
 from steadyjax._find.rounding.distance import is_comparable
 from steadyjax._find.rounding.explain import explain
 from steadyjax._find.rounding.formats import DType, available
 from steadyjax._find.rounding.plan import make_plan
 from steadyjax._find.rounding.report import RoundingReport
-from steadyjax._find.rounding.trials import Trials
 from steadyjax._find.trace.function import Invocation
 from steadyjax._find.trace.places import calling_line
 
@@ -29,14 +31,13 @@ Arguments = ParamSpec("Arguments")
 
 
 def find_rounding(
-    f: Callable[Arguments, Any], dtype: Any = None, tolerance: float = 0.01
+    f: Callable[Arguments, Any], dtype: Any = None, tolerance: float | None = None
 ) -> Callable[Arguments, RoundingReport]:
     """Find the lines whose rounding makes a function's result wrong.
 
     The function is called once, as it is, and compared with the same operations in a
-    wider dtype: float32 if any of it is in half precision, and float64 otherwise. If
-    the error is too large, the wide version is run again for each line, with only that
-    line rounding. Chapter 20 does the same by hand.
+    wider dtype. If the error is more than a few roundings, the wide version is run
+    again for each line, with only that line rounding. Chapter 20 does the same by hand.
 
     Args:
         f: A forward pass, a gradient or a whole training step, jitted or not. As for
@@ -44,7 +45,9 @@ def find_rounding(
             its pytree arguments.
         dtype: ``"float16"`` or ``"bfloat16"``, to see what would break if the arguments
             were cast to it.
-        tolerance: The largest relative error to accept.
+        tolerance: The largest relative error to accept. By default it accepts ordinary
+            rounding in the function's dtypes and at its depth, unless a line stands
+            out.
 
     Returns:
         A function that takes the arguments of ``f``, leaves them unchanged, and returns
@@ -52,8 +55,9 @@ def find_rounding(
 
     Raises:
         TypeError: If ``f`` can't be traced, or computes only in float64.
-        ValueError: If ``dtype`` or ``tolerance`` is not one of those described. An
-            error of ``f``'s own is passed on, with a note if the cast brought it about.
+        ValueError: If ``dtype`` or ``tolerance`` is not one of those described, or
+            if a loop doesn't end in the wide dtype. An error of ``f``'s own is
+            passed on, with a note if the cast brought it about.
 
     Example:
         >>> import jax.numpy as jnp
@@ -72,8 +76,7 @@ def find_rounding(
             "find_rounding(f)(*args)."
         )
     half = _half_dtype(dtype)
-    if not (isinstance(tolerance, numbers.Real) and 0 <= float(tolerance) < math.inf):
-        raise ValueError(f"tolerance must be a number of 0 or more, not {tolerance!r}.")
+    given = _given_tolerance(tolerance)
 
     def find(*args: Arguments.args, **kwargs: Arguments.kwargs) -> RoundingReport:
         caller = calling_line()
@@ -87,13 +90,21 @@ def find_rounding(
                 jax.disable_jit(False),
                 jax.numpy_dtype_promotion("standard"),
                 jax.numpy_rank_promotion("allow"),
-                available(plan.formats.wide),
                 Progress("find_rounding") as progress,
             ):
-                trials = Trials(plan, progress)
-                return explain(plan, trials, real, float(tolerance), caller)
+                comparison = compare(plan, real, given, progress)
+                with available(comparison.trials.plan.formats.wide):
+                    return explain(comparison, given, caller)
 
     return find
+
+
+def _given_tolerance(tolerance: Any) -> float | None:
+    if tolerance is None:
+        return None
+    if isinstance(tolerance, numbers.Real) and 0 <= float(tolerance) < math.inf:
+        return float(tolerance)
+    raise ValueError(f"tolerance must be a number of 0 or more, not {tolerance!r}.")
 
 
 def _half_dtype(dtype: Any) -> DType | None:

@@ -10,6 +10,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steadyjax._find.rounding.formats import Formats, available
+from steadyjax._find.rounding.formats import FLOAT32, FLOAT64, Formats, available
 from steadyjax._find.trace.function import Invocation
 from steadyjax._find.trace.internals import JAX_FOLDER, call_site
 from steadyjax._find.trace.program import (
@@ -25,6 +26,7 @@ from steadyjax._find.trace.program import (
     Program,
     equations_in,
     literals_in,
+    programs_in,
 )
 from steadyjax._find.trace.reader import read
 
@@ -32,15 +34,21 @@ from steadyjax._find.trace.reader import read
 TRACE_KEY = jax.make_user_context()
 
 
-def as_written(
-    program: Program, invocation: Invocation, formats: Formats
-) -> dict[Literal, float]:
-    """For each literal that has lost digits, or would, the number with all of them."""
+class AsWritten(NamedTuple):
+    """For each constant that has lost digits, or would, the one with all of them."""
+
+    numbers: dict[Literal, float]
+    arrays: dict[int, np.ndarray]  # By the `id` of the float32 array in the program.
+
+
+def as_written(program: Program, invocation: Invocation, formats: Formats) -> AsWritten:
     if formats.assumed is not None:
         numbers = (each for each in literals_in(program) if _is_number(each.value))
-        return {x: float(x.value) for x in numbers if np.isfinite(x.value)}
+        return AsWritten(
+            {x: float(x.value) for x in numbers if np.isfinite(x.value)}, {}
+        )
 
-    with TRACE_KEY(object()), _watching_calls() as passed:
+    with TRACE_KEY(object()), _watching_calls() as (passed, arrays):
         wide = _traced_wide(invocation, formats)
         if wide is None:
             invocation.trace()
@@ -56,7 +64,17 @@ def as_written(
             written = _rounded_to(literal.value, passed[use.call_site])
         if written is not None and formats.rounds_to(literal.value.dtype) is not None:
             found[literal] = written
-    return found
+    return AsWritten(found, dict(_in_float64(program, list(arrays.values()))))
+
+
+def _in_float64(program: Program, arrays: list[Any]) -> Iterator[tuple[int, Any]]:
+    """Pair each array that it closes over with the one of NumPy's that it came from."""
+    for inner in programs_in(program):
+        for constant, array in product(inner.constants.values(), arrays):
+            if (constant.shape, constant.dtype) == (array.shape, FLOAT32):
+                with np.errstate(over="ignore"):
+                    if np.array_equal(constant, array.astype(FLOAT32)):
+                        yield id(constant), array
 
 
 class _Use(NamedTuple):
@@ -83,9 +101,10 @@ def _rounded_to(value: np.ndarray, numbers: set[float]) -> float | None:
 
 
 @contextmanager
-def _watching_calls() -> Iterator[dict[Any, set[float]]]:
-    """Record the Python numbers that each `call_site` passes to JAX."""
+def _watching_calls() -> Iterator[tuple[dict[Any, set[float]], dict[int, Any]]]:
+    """Record the numbers that each `call_site` passes to JAX, and NumPy's float64s."""
     passed: dict[Any, set[float]] = defaultdict(set)
+    arrays: dict[int, Any] = {}
 
     def record(frame: FrameType, event: str, _: Any) -> None:
         caller = frame.f_back
@@ -95,13 +114,16 @@ def _watching_calls() -> Iterator[dict[Any, set[float]]]:
             values = argument if isinstance(argument, tuple) else (argument,)
             numbers = [float(x) for x in values if type(x) in (int, float)]
             passed[id(caller.f_code), caller.f_lasti].update(numbers)
+            for x in values:
+                if type(x) is np.ndarray and x.dtype == FLOAT64:
+                    arrays[id(x)] = x
 
     if sys.getprofile() is not None:  # The user's profiler couldn't be put back.
-        yield passed
+        yield passed, arrays
         return
     sys.setprofile(record)
     try:
-        yield passed
+        yield passed, arrays
     finally:
         sys.setprofile(None)
 

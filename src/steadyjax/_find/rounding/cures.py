@@ -1,5 +1,7 @@
 """The usual cure for each kind of rounding that the book teaches."""
 
+import jax.numpy as jnp
+
 from steadyjax import _chapters as book
 from steadyjax._find.report.cure import Cure
 from steadyjax._find.rounding.formats import bits
@@ -11,14 +13,40 @@ SAMPLING = Cure(
     "Draw in float32. For categorical, cast the logits to float32 first.", book.SAMPLING
 )
 PRECISION = Cure('Ask for precision="highest" in this product.', book.MATMUL_PRECISION)
-LOGS = Cure("Work with the logs of these numbers.", book.ADDING_LOGS)
+LOGS = Cure(
+    "Work with the logs of these numbers, or divide them by the largest first.",
+    book.ADDING_LOGS,
+)
+OFFSET = Cure(
+    "JAX rounds NumPy's float64 to float32. Subtract an offset, such as the first "
+    "entry, while it is still in NumPy.",
+    book.ROUNDING_OR_BUG,
+)
+FLOAT64 = Cure(
+    "Float32 has too few digits for this. Compute it in float64, under "
+    "jax.enable_x64(True).",
+    book.ROUNDING_OR_BUG,
+)
 REARRANGE = Cure(
     "Rearrange the formula so that it doesn't subtract nearly equal numbers, add small "
     "ones to a large one, or take the sine of a large angle. Common cures are to "
-    "subtract the mean first, or to use log1p, expm1 or log_sigmoid.",
+    "subtract the mean first, or to use log1p, expm1 or log_sigmoid. Failing that, "
+    "use float64.",
     book.ROUNDING_OR_BUG,
 )
-LOSS_SCALE = Cure("Scale the loss, or use bfloat16.", book.DYNAMIC_SCALING)
+LOSS_SCALE = Cure(
+    "Scale the loss up, and unscale the gradient in float32. Or use bfloat16.",
+    book.DYNAMIC_SCALING,
+)
+LOWER_SCALE = Cure(
+    "Scale the loss down, and unscale the gradient in float32. Or use bfloat16.",
+    book.DYNAMIC_SCALING,
+)
+SHARED = Cure(
+    "The gradient of a value that is used many times is a running sum. Keep the value "
+    "in float32, and cast it at each use: inside the loop, or after the broadcast.",
+    book.RUNNING_SUMS,
+)
 LOOKUP = Cure(
     "The gradient of a lookup is a running sum. Look up in float32, and then cast.",
     book.EMBEDDING_GRADIENTS,
@@ -55,7 +83,7 @@ CONSTANT = Cure(
     book.RANGE,
 )
 UNCAST = Cure("Leave this out of the cast, and use it in float32.", book.RANGE)
-WIDEN = Cure("Compute this line in float32.", book.RANGE)
+WIDEN = Cure("Compute this line in float32, and keep its result so.", book.RANGE)
 
 # These work in float32, with casts of their own.
 REDUCTIONS = {"sum", "prod", "mean", "var", "std", "norm"}
@@ -68,18 +96,22 @@ def for_site(site: Site, way: int) -> list[str]:
 def _cure(site: Site, way: int) -> Cure:
     if site.drops_bits and has(site.operation, Trait.PRODUCT):
         return PRECISION
+    if site.drops_bits:
+        return CAST
     if bits(site.dtype) >= 32:
-        return REARRANGE if way == LOST_DIGITS else LOGS
+        return _in_float32(site, way)
     if site.operation == NOISE:
         return SAMPLING
-    if site.backward and way == UNDERFLOW:
-        return LOSS_SCALE
+    if site.backward and way != LOST_DIGITS and site.dtype != jnp.bfloat16:
+        return LOSS_SCALE if way == UNDERFLOW else LOWER_SCALE
     if has(site.operation, Trait.PRODUCT) and way == LOST_DIGITS:
         return PRODUCT
     if site.operand is not None:
         return UNCAST if isinstance(site.operand, str) else CONSTANT
     if site.backward and site.operation == "scatter-add":
         return LOOKUP
+    if site.backward and site.operation in ("add_any", "reduce_sum"):
+        return SHARED
     if any(word in (site.library_function or "") for word in ("softmax", "logsumexp")):
         return LOSS
     if has(site.operation, Trait.MULTIPLIES) and way == OVERFLOW:
@@ -91,3 +123,11 @@ def _cure(site: Site, way: int) -> Cure:
         return REDUCTION if function in REDUCTIONS and not site.backward else CAST
     is_sum = has(site.operation, Trait.ADDS) or site.operation == "reduce"
     return TOTAL if is_sum else WIDEN
+
+
+def _in_float32(site: Site, way: int) -> Cure:
+    if way != LOST_DIGITS:
+        return LOGS
+    if isinstance(site.operand, str):
+        return OFFSET
+    return FLOAT64 if has(site.operation, Trait.MATRIX) else REARRANGE

@@ -1,5 +1,6 @@
 """How far a function's results are from those of its wide program."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from steadyjax._find.trace.function import is_float
+from steadyjax._find.trace.program import Program, operations_in
 
 Results = Mapping[str, Any]
 LONG_ROW = 1000
@@ -19,6 +21,11 @@ SAFE_SUM = 1e-20  # In a larger sum of squares, those that underflow don't count
 FARTHEST, FARTHEST_LOGITS = 300, 10_000
 SPREAD_OF_LOGITS = 0.1
 UNLIKE = 0.1  # Two results that are further apart than this have no digit in common.
+SAMPLE = 1000  # Entries.
+# A finite mask is beyond one of these, and this many times beyond the other entries.
+LOW_MASK, HIGH_MASK, MASK_GAP = -900, 60_000, 16
+AS_GOOD_AS_INFINITE = -1e8  # It does no harm if such a mask becomes -inf.
+ANY_SIGN = {"eig", "eigh", "schur", "svd"}  # Each of their vectors could be negated.
 
 
 def is_comparable(leaf: Any) -> bool:
@@ -31,8 +38,17 @@ def is_comparable(leaf: Any) -> bool:
 class Reference:
     """The results in wide arithmetic."""
 
-    def __init__(self, results: Results) -> None:
-        self.arrays = {name: np.asarray(array) for name, array in results.items()}
+    def __init__(self, results: Results, program: Program | None = None) -> None:
+        ops = operations_in(program) if program else ()
+        self.ignores_signs = any(op.name in ANY_SIGN for op in ops)
+        self.results = {name: np.asarray(array) for name, array in results.items()}
+        self.arrays = dict(self.results)
+        # A finite mask would hide the other entries' error, so it is compared apart.
+        self.masks: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        for name, array in self.arrays.items():
+            if (is_mask := _finite_mask(array)) is not None:
+                self.masks[name] = is_mask, array[is_mask]
+                self.arrays[name] = np.where(is_mask, -np.inf, array)
         self.norms = {
             name: _norm(array[np.isfinite(array)])
             for name, array in self.arrays.items()
@@ -46,8 +62,10 @@ class Reference:
 
     def errors(self, results: Results) -> dict[str, float]:
         """For floats, the relative error in norm. For others, the share that differ."""
+        if not results:  # The run never ended.
+            return dict.fromkeys(self.arrays, math.inf)
         return {
-            name: self._error(name, np.asarray(results[name]))
+            name: self._least_error(name, np.asarray(results[name]))
             for name in self.arrays
             if name in results
         }
@@ -85,15 +103,26 @@ class Reference:
         suspects = [
             name
             for name, error in self.errors(results).items()
-            if name in self.norms and error > UNLIKE and is_small(name)
+            if name in self.norms and error > UNLIKE and results and is_small(name)
         ]
         changes = self.errors(nudged()) if suspects else {}
         return [n for n in suspects if changes[n] > UNLIKE or is_last_bits(n)]
 
     def without(self, names: list[str]) -> "Reference":
-        if not names:
-            return self
-        return Reference({n: x for n, x in self.arrays.items() if n not in names})
+        rest = copy.copy(self)
+        rest.arrays = {n: x for n, x in self.arrays.items() if n not in names}
+        rest.norms = {n: x for n, x in self.norms.items() if n not in names}
+        rest.spreads = {n: x for n, x in self.spreads.items() if n not in names}
+        return rest
+
+    def of_changes(self, old: Mapping[str, np.ndarray]) -> "Reference":
+        """One in which these results' errors are relative to how much they changed."""
+        changes = {name: _difference(self.arrays[name], x) for name, x in old.items()}
+        other = copy.copy(self)
+        other.norms = self.norms | {
+            n: _norm(x[np.isfinite(x)]) for n, x in changes.items()
+        }
+        return other
 
     def _spread(self, name: str) -> float | None:
         """The norm without each row's mean, if the rows are long and far from 0.
@@ -117,6 +146,17 @@ class Reference:
     def _size(self, name: str, norm: float) -> float:
         """The root mean square of the entries."""
         return norm / math.sqrt(max(self.arrays[name].size, 1))
+
+    def _least_error(self, name: str, array: np.ndarray) -> float:
+        if name in self.masks:
+            is_mask, mask = self.masks[name]
+            rest = np.where(is_mask, -np.inf, array.astype(mask.dtype))
+            return max(self._error(name, rest), _mask_error(array[is_mask], mask))
+        choices = [array]
+        if self.ignores_signs and name in self.norms:
+            axes = range(max(array.ndim - 2, 0), array.ndim)
+            choices += [_with_signs_of(self.arrays[name], array, axis) for axis in axes]
+        return min(self._error(name, each) for each in choices)
 
     def _error(self, name: str, array: np.ndarray) -> float:
         expected = self.arrays[name]
@@ -142,6 +182,45 @@ class Reference:
         if name in self.spreads:
             return max(error, without_means / self.spreads[name])
         return error
+
+
+def sample(array: Any) -> np.ndarray:
+    """Entries from all over it, with 0 for any that is not finite."""
+    entries = np.ravel(np.asarray(array))
+    spread_out = entries[:: entries.size // SAMPLE | 1]
+    wide = spread_out.astype(np.complex128 if np.iscomplexobj(entries) else np.float64)
+    return np.where(np.isfinite(wide), wide, 0)
+
+
+def _finite_mask(array: np.ndarray) -> np.ndarray | None:
+    """Which entries are masks such as -1e9, if there are any beside other numbers."""
+    if array.dtype.kind != "f" or array.size == 0:
+        return None
+    if array.min() > LOW_MASK and array.max() < HIGH_MASK:
+        return None
+    sizes = np.where(np.isfinite(array), abs(array), 0)
+    is_mask = (sizes > 0) & ((array <= LOW_MASK) | (array >= HIGH_MASK))
+    # Going up from the smallest of them, the masks begin at the first wide gap.
+    steps = np.append(sizes.max(where=~is_mask, initial=0), np.unique(sizes[is_mask]))
+    after_gaps = steps[1:][(steps[1:] / MASK_GAP > steps[:-1]) & (steps[:-1] > 0)]
+    return sizes >= after_gaps[0] if after_gaps.size else None
+
+
+def _mask_error(got: np.ndarray, mask: np.ndarray) -> float:
+    """The mean of each entry's own relative error."""
+    got = got.astype(mask.dtype)
+    is_right = (got == -np.inf) & (mask <= AS_GOOD_AS_INFINITE)
+    errors = abs(np.where(is_right, mask, got) / mask - 1)
+    return float(errors.mean()) if np.isfinite(errors).all() else math.inf
+
+
+def _with_signs_of(wanted: np.ndarray, got: np.ndarray, axis: int) -> np.ndarray:
+    """Turn each vector along this axis to face the way that is wanted."""
+    with np.errstate(all="ignore"):
+        got = got.astype(wanted.dtype)
+        overlaps = (wanted * got.conj()).sum(axis, keepdims=True)
+        turned: np.ndarray = got * np.where(overlaps == 0, 1, overlaps / abs(overlaps))
+    return turned if got.shape[axis] > 1 and np.isfinite(turned).all() else got
 
 
 def _pieces(array: np.ndarray, row_length: int) -> Iterator[np.ndarray]:

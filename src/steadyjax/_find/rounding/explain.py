@@ -1,110 +1,91 @@
-"""From the trials to a report."""
+"""From a comparison to a report."""
 
 import math
-
-import jax.numpy as jnp
-import numpy as np
+from collections.abc import Iterator
 
 from steadyjax._find.report.text import listed
-from steadyjax._find.rounding import notes, search, wording
-from steadyjax._find.rounding.distance import Results
+from steadyjax._find.rounding import notes, ordinary, search, wording
+from steadyjax._find.rounding.comparison import Comparison
 from steadyjax._find.rounding.focus import focus_on
-from steadyjax._find.rounding.plan import Plan
-from steadyjax._find.rounding.report import RoundingCause, RoundingReport, shown
+from steadyjax._find.rounding.headline import headline
+from steadyjax._find.rounding.report import RoundingCause, RoundingReport
+from steadyjax._find.rounding.switches import LOST_DIGITS
 from steadyjax._find.rounding.trials import Trials
-from steadyjax._find.rounding.updates import spoiled_updates
+from steadyjax._find.rounding.verdict import Verdict, judge
 from steadyjax._find.trace.places import Frame
 
 
 def explain(
-    plan: Plan, trials: Trials, real: Results | None, tolerance: float, caller: Frame
+    comparison: Comparison, given: float | None, caller: Frame
 ) -> RoundingReport:
-    """`real` holds the function's own results, if it could be called in its dtype."""
-    wide = plan.formats.wide
-    reference = trials.reference
+    trials, errors = comparison.trials, comparison.real
+    plan, reference = trials.plan, trials.reference
+    limit = ordinary.negligible(trials.sites) if given is None else given
     if spoiled := reference.with_nans():
-        headline = (
-            f"There is NaN in {listed(spoiled)} in {wide} too, so rounding is not the "
-            "cause. Try steadyjax.find_nan."
+        advice = (
+            f"There is NaN in {listed(spoiled)} in {plan.formats.wide} too, so "
+            "rounding is not the cause. Try steadyjax.find_nan."
         )
-        return RoundingReport(math.nan, tolerance, (), None, (), headline)
+        return RoundingReport(math.nan, limit, (), None, (), advice)
 
-    modelled = trials.results_without([])
-    actual = modelled if real is None else real
-    eps = max((float(jnp.finfo(site.dtype).eps) for site in trials.sites), default=0.0)
-    zeros = reference.only_noise(actual, eps, trials.nudged)
-    reference = trials.reference = reference.without(zeros)
-    errors = reference.errors(actual)
     error = max(errors.values(), default=0.0)
-    modelled_error = reference.error(modelled)
-    arguments = [np.asarray(x) for x, _ in trials.arguments if x.dtype == wide]
-    spoiled_names = spoiled_updates(arguments, real or {}, reference)
-    updates = [name for name in spoiled_names if errors[name] <= tolerance]
-    del modelled, actual
+    modelled_error = max(comparison.modelled.values(), default=0.0)
+    verdict = Verdict(trials, limit)
+    if error > limit:
+        verdict = judge(trials, errors, comparison.modelled, limit, caller)
+    tolerance = verdict.tolerance if given is None else given
+    is_wrong = error > tolerance
 
-    remarks = [
-        *notes.updates(updates),
-        *(notes.adam(plan.program) if error > tolerance else ()),
-        *notes.zeros(zeros),
-        *notes.offsets(list(reference.spreads)),
-        *notes.opaque(plan.program),
-        *notes.cast(plan),
-    ]
-    headline = _headline(plan, errors, tolerance)
-    is_reproduced = not notes.differ(error, modelled_error, tolerance)
     causes: tuple[RoundingCause, ...] = ()
     error_left = None
-    if error > tolerance and (is_reproduced or modelled_error > tolerance):
-        lines, unopened = search.ranked(trials, tolerance, caller)
-        if lines:
-            causes, error_left = _causes(trials, lines, tolerance)
-        worst = lines[0].error if lines else 0.0
-        if worst < modelled_error / 2:
-            headline += " No one line causes half of it."
-        if worst < 2 * eps and error < 4 * eps:
-            headline += " That is ordinary rounding, so you might raise the tolerance."
-        elif unopened is not None:
-            remarks.insert(0, notes.unopened(unopened))
-    if not is_reproduced:
-        remarks.insert(0, notes.not_reproduced(error, modelled_error))
+    if is_wrong and verdict.lines:
+        causes, error_left = _causes(trials, verdict, tolerance)
+
+    def remarks() -> Iterator[str]:
+        is_better = modelled_error > max(tolerance, 3 * error, ordinary.UNEXPLAINED)
+        if is_better or (is_wrong and not verdict.is_reproduced):
+            yield notes.not_reproduced(error, modelled_error)
+        if causes and verdict.unopened is not None:
+            yield notes.unopened(verdict.unopened)
+        if causes and verdict.trials is not trials:
+            yield notes.NONE_TIPPED
+        yield from notes.updates(
+            [n for n in comparison.updates if errors[n] <= tolerance]
+        )
+        if is_wrong:
+            yield from notes.adam(plan.program)
+        yield from notes.zeros(comparison.zeros)
+        yield from notes.offsets(list(reference.spreads))
+        yield from notes.signs(reference.ignores_signs)
+        if comparison.needs_a_kernel:
+            yield from notes.opaque(plan.program)
+        yield from notes.cast(plan)
 
     return RoundingReport(
-        error, tolerance, causes, error_left, tuple(remarks), headline
+        error,
+        tolerance,
+        causes,
+        error_left,
+        tuple(remarks()),
+        " ".join(headline(comparison, verdict, given, error_left)),
+        _is_complete=not comparison.needs_a_kernel,
     )
 
 
 def _causes(
-    trials: Trials, lines: list[search.Line], tolerance: float
+    trials: Trials, verdict: Verdict, tolerance: float
 ) -> tuple[tuple[RoundingCause, ...], float]:
     """Describe each line, the first in full, and give the error left without it."""
     trials.progress.begin("looking closer, with trial")
-    ways = search.ways(trials, lines)
+    lines = verdict.lines
+    ways = search.ways(verdict.trials, lines)
     errors_left = search.errors_left(trials, lines, tolerance)
-    focus = focus_on(trials, lines[0])
+    focus = focus_on(verdict.trials, lines[0])
     peak = trials.peak(focus.sites)
-    details = wording.details(lines[0], ways[0], focus, peak, errors_left)
+    magnifier = verdict.magnifier if ways[0] == LOST_DIGITS else None
+    details = wording.details(lines[0], ways[0], focus, peak, errors_left, magnifier)
     causes = tuple(
         wording.cause(line, way, details if line is lines[0] else {})
         for line, way in zip(lines, ways, strict=True)
     )
     return causes, errors_left[0]
-
-
-def _headline(plan: Plan, errors: dict[str, float], tolerance: float) -> str:
-    if not errors:
-        return "It returns no arrays to compare."
-    names = sorted(errors, key=lambda name: -errors[name])
-    worst, error = names[0], errors[names[0]]
-    wide = plan.formats.wide
-    opening = f"Cast to {plan.cast_to}, and compared" if plan.cast_to else "Compared"
-    if error <= tolerance:
-        return (
-            f"{opening} with {wide}, the largest error is {shown(error)}, which is "
-            f"within the tolerance of {tolerance:g}."
-        )
-    others = [name for name in names[1:] if errors[name] > tolerance]
-    also = f" So is that of {listed(others)}." if others else ""
-    return (
-        f"{opening} with {wide}, {worst} has an error of {shown(error)}, which is "
-        f"above the tolerance of {tolerance:g}.{also}"
-    )

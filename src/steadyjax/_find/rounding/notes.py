@@ -7,17 +7,14 @@ from steadyjax._find.report.text import listed
 from steadyjax._find.rounding.formats import FLOAT32
 from steadyjax._find.rounding.plan import Plan
 from steadyjax._find.rounding.report import shown
+from steadyjax._find.rounding.tape import is_adams_quotient
+from steadyjax._find.rounding.wording import at
 from steadyjax._find.trace.places import Place
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Program, operations_in
 
 BEFORE_THE_CALL = "It can't see digits lost before the call, as when weights were cast."
-
-
-def differ(real: float, modelled: float, tolerance: float) -> bool:
-    """Whether our model of the rounding fails to reproduce the real error."""
-    small, large = sorted([real, modelled])
-    return large > tolerance and large > 3 * small
+NONE_TIPPED = "The causes' errors leave out the values that fall on the other side."
 
 
 def not_reproduced(real: float, modelled: float) -> str:
@@ -51,13 +48,16 @@ def updates(names: list[str]) -> Iterator[str]:
 
 
 def adam(program: Program) -> Iterator[str]:
-    roots = (op.place for op in operations_in(program) if op.name == "sqrt")
-    callers = (frame.function for place in roots for frame in place.frames())
-    if any(caller.startswith("scale_by_adam") for caller in callers):
+    if any(map(is_adams_quotient, operations_in(program))):
         yield (
             "Adam scales up the smallest gradients, and their rounding with them, most "
             "of all in its first steps. To judge the model, try the gradient alone."
         )
+
+
+def signs(are_ignored: bool) -> Iterator[str]:
+    if are_ignored:
+        yield "A singular vector or an eigenvector with the other sign counts as right."
 
 
 def zeros(names: list[str]) -> Iterator[str]:
@@ -76,7 +76,7 @@ def offsets(names: list[str]) -> Iterator[str]:
 def opaque(program: Program) -> Iterator[str]:
     """One note for each line, however many layers run it."""
     kernels = (
-        f"{op.name}{_at(op.place)}" for op in operations_in(program) if op.is_opaque
+        f"{op.name}{at(op.place)}" for op in operations_in(program) if op.is_opaque
     )
     for kernel in dict.fromkeys(kernels):
         yield (
@@ -98,7 +98,7 @@ def cast(plan: Plan) -> Iterator[str]:
     elif wide := _float32_products(plan.program):
         yield (
             f"After the cast, {len(wide)} of its matrix products still multiply in "
-            f"float32, the first{_at(wide[0])}."
+            f"float32, the first{at(wide[0])}."
         )
 
 
@@ -109,7 +109,3 @@ def _float32_products(program: Program) -> list[Place]:
         if has(op.name, Trait.PRODUCT)
         and any(kind.dtype == FLOAT32 for kind in op.operand_types[:2])
     ]
-
-
-def _at(place: Place) -> str:
-    return "".join(f" at {frame.address}" for frame in place.user_frames[:1])

@@ -21,10 +21,11 @@ from steadyjax._find.trace.program import Literal, Operation, Value
 from steadyjax._find.trace.reader import read
 
 HIGHEST = (lax.Precision.HIGHEST,) * 2
+Apply = Callable[..., list[Any]]
 
 
 class Rule(NamedTuple):
-    apply: Callable[..., list[Any]]  # It takes and gives wide arrays.
+    apply: Apply  # It takes and gives wide arrays.
     sites: dict[int, Site]  # For the index of each result that rounds.
 
 
@@ -160,6 +161,8 @@ def _is_running(op: Operation, formats: Formats) -> bool:
         return False
     if op.name == "integer_pow":
         return bool(abs(op.params["y"]) > 2)
+    if op.name == "select_and_scatter_add":  # It adds only where windows overlap.
+        return False
     if has(op.name, Trait.PRODUCT):  # One in half precision is added up in float32.
         return bits(dtype) >= 32
     return has(op.name, Trait.RUNNING)

@@ -7,10 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from steadyjax._find.rounding.constants import as_written
+from steadyjax._find.rounding.constants import AsWritten, as_written
 from steadyjax._find.rounding.formats import FLOAT32, FLOAT64, DType, Formats, bits
 from steadyjax._find.trace.function import Invocation, Trace
-from steadyjax._find.trace.program import Literal, Program, operations_in, programs_in
+from steadyjax._find.trace.program import (
+    Program,
+    While,
+    equations_in,
+    operations_in,
+    programs_in,
+)
 from steadyjax._find.trace.reader import read
 
 
@@ -26,11 +32,13 @@ class Given(NamedTuple):
 class Plan:
     program: Program
     arguments: list[Given]
-    as_written: dict[Literal, float]
+    as_written: AsWritten
     output_names: list[str]
+    in_half_precision: set[str]  # The names of the results that are.
     formats: Formats
     cast_to: DType | None
-    # The call whose result is to be explained, unless its dtype can only be assumed.
+    # The call whose result is to be explained. There is none if its dtype can only be
+    # assumed, or if the cast may stop a loop from ending.
     real: Invocation | None
     donates: bool
 
@@ -49,22 +57,27 @@ def make_plan(invocation: Invocation, dtype: DType | None) -> Plan:
             real = invocation.with_arrays(lambda x: _cast(x, dtype))
             trace = _traced_after_cast(real, dtype)
             program = _read(trace)
+            if any(isinstance(each, While) for each in equations_in(program)):
+                real = None
         formats = Formats(FLOAT32 if dtype is not None else _wide_dtype(program))
         dtypes = [jax.typeof(array).dtype for _, array in trace.inputs]
 
     arguments = []
     for (name, array), traced in zip(arrays, dtypes, strict=True):
-        is_cast = formats.assumed is not None or jax.typeof(array).dtype != traced
-        if isinstance(array, np.ndarray):  # JAX never sees float64's extra digits.
-            array = array.astype(jax.typeof(array).dtype, copy=False)
+        # JAX itself casts NumPy's float64.
+        is_cast = (
+            formats.assumed is not None or getattr(array, "dtype", traced) != traced
+        )
         arguments.append(
             Given(array, traced, f"the argument {name}" if is_cast else None)
         )
+    results = zip(trace.output_names, trace.jaxpr.out_avals, strict=True)
     return Plan(
         program,
         arguments,
         as_written(program, invocation, formats),
         trace.output_names,
+        {name for name, kind in results if bits(kind.dtype) < 32},
         formats,
         cast_to=dtype,
         real=real,

@@ -43,9 +43,10 @@ class RoundingReport:
             difference from the wide result, over the norm of the wide result. For
             integers it is the share that differ. It is infinite if only the narrow
             result is not finite, and NaN if the wide result holds a NaN.
-        tolerance: The largest error that is ``ok``.
-        causes: Each :class:`RoundingCause`, with the largest error first. There are
-            none if the report is ``ok``.
+        tolerance: The largest error that is ``ok``: the one that was given, or else
+            what ordinary rounding was found to explain.
+        causes: Each :class:`RoundingCause`, with the one to mend first at the start.
+            There are none if the report is ``ok``, or if no line is to blame.
         error_left: The error with the first cause widened, if there is a cause.
         notes: What it couldn't look into or explain.
     """
@@ -56,11 +57,12 @@ class RoundingReport:
     error_left: float | None
     notes: tuple[str, ...]
     _headline: str = field(compare=False)
+    _is_complete: bool = True
 
     @property
     def ok(self) -> bool:
-        """Whether the error is within the tolerance."""
-        return self.error <= self.tolerance
+        """Whether the error is within the tolerance, and no kernel may hide more."""
+        return self.error <= self.tolerance and self._is_complete
 
     def __bool__(self) -> bool:
         return self.ok

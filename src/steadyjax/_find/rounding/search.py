@@ -149,7 +149,7 @@ def errors_left(trials: Trials, lines: list[Line], tolerance: float) -> list[flo
     errors = []
     for line in lines[:MOST_SHOWN]:
         widened += line.sites
-        errors.append(trials.reference.error(trials.results_without(widened)))
+        errors.append(max(trials.errors_without(widened).values()))
         if errors[-1] <= tolerance:
             break
     return errors

@@ -8,6 +8,7 @@ from steadyjax._find.rounding.formats import DType
 from steadyjax._find.trace.places import Frame, Place
 from steadyjax._find.trace.primitives import Trait, has
 
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 # Operations of our own naming: all that makes a uniform draw, and a cast of integers.
 NOISE = "random noise"
@@ -52,10 +53,10 @@ def site_at(
     )
 
 
-def grouped(sites: Iterable[Site], key: Callable[[Site], Key]) -> dict[Key, list[Site]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
-    for site in sites:
-        groups[key(site)].append(site)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)
 
 

@@ -1,5 +1,6 @@
 """Running the wide program with any of its switches on."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,21 +12,29 @@ import numpy as np
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.rounding.distance import Reference, Results
 from steadyjax._find.rounding.formats import Formats
+from steadyjax._find.rounding.limits import EndlessLoopError, Limits
 from steadyjax._find.rounding.plan import Given, Plan
 from steadyjax._find.rounding.sites import Site
 from steadyjax._find.rounding.switches import EVERY_WAY, MEASURE, OFF, Switches
-from steadyjax._find.rounding.wide import Uncast, Wide, WideProgram
+from steadyjax._find.rounding.wide import Uncast, Watcher, Wide, WideProgram
 from steadyjax._find.trace.compiled import is_worth_compiling
 from steadyjax._find.trace.devices import on_one_device
 from steadyjax._find.trace.function import is_float
 from steadyjax._find.trace.program import (
     Literal,
+    Operation,
     Program,
     Value,
+    While,
     equations_in,
     literals_in,
     programs_in,
 )
+
+SPARE_ITERATIONS = (
+    10_000  # A loop gets these, and ten times as many as in the reference.
+)
+MOST_ITERATIONS = 2**31 - 1
 
 
 class Trials:
@@ -34,13 +43,12 @@ class Trials:
         self.plan = plan
         self.progress = progress
         self.arguments = [_widened(each, formats) for each in plan.arguments]
-        is_assumed = formats.assumed is not None
-        name = "an array that it closes over" if is_assumed else None
         closed_over = {
-            id(array): Given(array, jax.typeof(array).dtype, name)
+            id(array): _closed_over(array, plan)
             for inner in programs_in(program)
             for array in inner.constants.values()
         }
+        loops = [each for each in equations_in(program) if isinstance(each, While)]
         self.all_off = Switches({}, np.full(_most_sites(program), OFF, np.int32), None)
         self.wide = WideProgram(
             formats,
@@ -49,14 +57,24 @@ class Trials:
             long_loops=set(filter(is_worth_compiling, equations_in(program))),
             progress=progress,
             switches=self.all_off,
+            limits=Limits({loop.test: (i, loop) for i, loop in enumerate(loops)}),
         )
+        self.endless: EndlessLoopError | None = None  # That of the last run.
         progress.begin("comparing, with run")
-        self.reference = Reference(self.results([]))
+        self.reference = Reference(self._reference_results(), program)
 
     @property
     def sites(self) -> list[Site]:
         """Those that any trial has reached, in the order in which they were reached."""
         return list(self.all_off.numbers)
+
+    @property
+    def eps(self) -> float:
+        """That of the coarsest dtype."""
+        return max((float(jnp.finfo(site.dtype).eps) for site in self.sites), default=0)
+
+    def sites_of(self, op: Operation) -> Iterable[Site]:
+        return self.wide.rules[op].sites.values() if op in self.wide.rules else ()
 
     def results(self, sites: Iterable[Site], ways: int = EVERY_WAY) -> Results:
         """If only these sites round, and only in these ways."""
@@ -69,19 +87,44 @@ class Trials:
     def error(self, sites: Iterable[Site], ways: int = EVERY_WAY) -> float:
         return self.reference.error(self.results(sites, ways))
 
+    def errors_without(self, sites: Iterable[Site]) -> dict[str, float]:
+        return self.reference.errors(self.results_without(sites))
+
     def peak(self, sites: Iterable[Site]) -> float:
         """The size of the largest finite value at these sites, when nothing rounds."""
         measuring = self._switched(sites, MEASURE)
         self._run(measuring, self.arguments)
         return float(measuring.switches.peak[...])
 
-    def nudged(self) -> Results:
-        """The wide results, if the last few bits of each input are changed."""
-        constants = {i: _nudged(x) for i, x in self.wide.constants.items()}
+    def nudged(self, size: float | None = None) -> Results:
+        """The wide results, if each input changes by this share or its last bits."""
+        size = size or 7 * float(np.finfo(self.plan.formats.wide).eps)
+        constants = {i: _nudged(x, size) for i, x in self.wide.constants.items()}
         # A compiled loop holds the constants that it was compiled with.
         jitted = {} if constants else self.wide.jitted
         wide = replace(self._switched([], OFF), constants=constants, jitted=jitted)
-        return self._run(wide, list(map(_nudged, self.arguments)))
+        return self._run(wide, [_nudged(x, size) for x in self.arguments])
+
+    def watched_by(self, watcher: Watcher) -> "Trials":
+        """A copy, whose watcher has seen one run in which nothing rounds."""
+        watched = copy.copy(self)
+        watched.wide = replace(self.wide, watcher=watcher)
+        watched.results([])
+        return watched
+
+    def _reference_results(self) -> Results:
+        """This sets the loops' limit, which it raises until they end."""
+        self.limit = SPARE_ITERATIONS
+        while not (results := self.results([])) and (endless := self.endless):
+            limit, self.limit = self.limit, self.limit // 1000
+            if limit == MOST_ITERATIONS or self.results_without([]):
+                raise ValueError(
+                    f"{endless} in {self.plan.formats.wide}, so there is nothing to "
+                    "compare with. If only rounding ends it, give it an integer limit."
+                )
+            self.limit = min(10 * limit, MOST_ITERATIONS)
+        self.limit = min(SPARE_ITERATIONS + 10 * self.iterations, MOST_ITERATIONS)
+        return results
 
     def _switched(
         self, sites: Iterable[Site], setting: int, others: int = OFF
@@ -90,12 +133,29 @@ class Trials:
         settings = np.full_like(self.all_off.settings, others)
         settings[[numbers[site] for site in sites]] = setting
         peak = jax.new_ref(jnp.zeros((), self.plan.formats.wide))
-        return replace(self.wide, switches=Switches(numbers, settings, peak))
+        switches = Switches(numbers, settings, peak)
+        return replace(
+            self.wide, switches=switches, limits=self.wide.limits.of(self.limit)
+        )
 
     def _run(self, wide: WideProgram, arguments: list[Wide]) -> Results:
+        """There are no results if a loop doesn't end."""
         self.progress.tick()
-        results = wide.results(self.plan.program, arguments)
+        self.endless = None
+        try:
+            results = wide.results(self.plan.program, arguments)
+            self.iterations = wide.limits.most_used()
+        except EndlessLoopError as error:
+            self.endless = error.with_traceback(None)
+            return {}
         return dict(zip(self.plan.output_names, results, strict=True))
+
+
+def _closed_over(array: Any, plan: Plan) -> Given:
+    written = plan.as_written.arrays.get(id(array), array)
+    is_cast = plan.formats.assumed is not None or written is not array
+    name = "an array that it closes over" if is_cast else None
+    return Given(written, jax.typeof(array).dtype, name)
 
 
 def _widened(given: Given, formats: Formats) -> Wide:
@@ -107,7 +167,7 @@ def _widened(given: Given, formats: Formats) -> Wide:
 
 
 def _wide_literal(literal: Literal, plan: Plan) -> Wide:
-    dtype, written = literal.value.dtype, plan.as_written.get(literal)
+    dtype, written = literal.value.dtype, plan.as_written.numbers.get(literal)
     number = literal.value if written is None else written
     array = np.asarray(number).astype(plan.formats.widen(dtype))
     return Value(array, _tag(written, dtype, plan.formats))
@@ -118,11 +178,12 @@ def _tag(operand: str | float | None, dtype: Any, formats: Formats) -> Uncast | 
     return None if operand is None or narrow is None else Uncast(operand, narrow)
 
 
-def _nudged(value: Wide) -> Wide:
+def _nudged(value: Wide, size: float) -> Wide:
     if not is_float(value.array):
         return value
     array = np.asarray(value.array)
-    nudged = array * (1 - 7 * np.finfo(array.dtype).eps)
+    signs = np.random.default_rng(0).choice(np.int8([-1, 1]), min(array.size, 1009))
+    nudged = array + size * array * np.resize(signs, array.shape)
     return Value(jax.device_put(nudged), value.tag)
 
 

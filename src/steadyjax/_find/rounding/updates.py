@@ -1,38 +1,54 @@
 """Noticing an update that is rounded away, which hardly shows in the new weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import compress
 
-import jax.numpy as jnp
 import numpy as np
 
-from steadyjax._find.rounding.distance import Reference, Results
-from steadyjax._find.rounding.formats import bits
+from steadyjax._find.rounding.distance import Results, sample
+from steadyjax._find.rounding.trials import Trials
+from steadyjax._find.trace import program as ir
+from steadyjax._find.trace.primitives import Trait, has
 
-SAMPLE = 1000  # Entries of each array.
-SMALL_CHANGE = 0.05
+# Relative to the result. A change below the first may be the reference's own rounding.
+SMALLEST_CHANGE, SMALL_CHANGE = 1e-6, 0.05
 MUCH_OF_IT = 0.3
 
 
-def spoiled_updates(
-    arguments: list[np.ndarray], results: Results, reference: Reference
-) -> Iterator[str]:
-    """Name each narrow result that spoils a small change to some argument."""
-    for name, wide in reference.arrays.items():
-        if name not in results or bits(jnp.result_type(results[name])) >= 32:
+def spoiled_updates(trials: Trials, results: Results) -> dict[str, np.ndarray]:
+    """For each half-precision sum that spoils a small change, the argument changed."""
+    plan, size = trials.plan, np.linalg.norm
+    arguments = [x for x, _ in trials.arguments if x.dtype == plan.formats.wide]
+    spoiled = {}
+    for name in compress(plan.output_names, _sums(plan.program)):
+        wide = trials.reference.arrays.get(name)
+        if wide is None or name not in plan.in_half_precision:
             continue
-        new = _sample(wide)
-        changes = [_size(new - _sample(a)) for a in arguments if a.shape == wide.shape]
-        change = min(changes, default=0.0)
-        error = _size(_sample(results[name]) - new)
-        if 0 < change < SMALL_CHANGE * _size(new) and error > MUCH_OF_IT * change:
-            yield name
+        new = sample(wide)
+        alike = [x for x in arguments if x.shape == wide.shape]
+        old = min(alike, key=lambda x: size(new - sample(x)), default=wide)
+        change, error = size(new - sample(old)), size(new - sample(results[name]))
+        is_small = SMALLEST_CHANGE * size(new) < change < SMALL_CHANGE * size(new)
+        if is_small and error > MUCH_OF_IT * change:
+            spoiled[name] = np.asarray(old)
+    return spoiled
 
 
-def _sample(array: np.ndarray) -> np.ndarray:
-    entries = np.ravel(np.asarray(array))
-    spread_out = entries[:: 1 + entries.size // SAMPLE].astype(np.float64)
-    return np.where(np.isfinite(spread_out), spread_out, 0)
-
-
-def _size(entries: np.ndarray) -> float:
-    return float(np.linalg.norm(entries))
+def _sums(program: ir.Program, given: Iterable[bool] = ()) -> list[bool]:
+    """For each result, whether the last arithmetic that it had may be a sum."""
+    sums = set(compress(program.inputs, given))
+    for equation in program.equations:
+        inputs = [x in sums for x in equation.inputs]
+        if equation.bodies:
+            is_call = isinstance(equation, ir.Call | ir.Mapped)
+            bodies = (
+                [equation.body] if isinstance(equation, ir.While) else equation.bodies
+            )
+            inner = [_sums(body, inputs if is_call else ()) for body in bodies]
+            sums.update(compress(equation.outputs, map(any, zip(*inner, strict=True))))
+        elif has(equation.name, Trait.ADDS) or (
+            any(inputs)
+            and has(equation.name, Trait.EXACT, Trait.RECASTS, Trait.IDENTITY)
+        ):
+            sums.update(equation.outputs)
+    return [x in sums for x in program.outputs]

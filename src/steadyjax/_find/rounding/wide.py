@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.rounding import operations
 from steadyjax._find.rounding.formats import FLOAT32, DType, Formats, bits
-from steadyjax._find.rounding.operations import Rule
+from steadyjax._find.rounding.limits import Limits
+from steadyjax._find.rounding.operations import Apply, Rule
 from steadyjax._find.rounding.sites import NOISE, site_at
 from steadyjax._find.rounding.switches import Switches
 from steadyjax._find.trace import program as ir
@@ -40,6 +41,19 @@ class Uncast(NamedTuple):
 Wide = Value[Uncast]
 
 
+class Watcher(Protocol):
+    """It runs some operations in our place, to look at their values or change them."""
+
+    def rewind(self) -> None:
+        """A run is about to start."""
+
+    def watches(self, op: ir.Operation, is_traced: bool) -> bool: ...
+
+    def apply(
+        self, op: ir.Operation, apply: Apply, operands: list[Any]
+    ) -> list[Any]: ...
+
+
 @dataclass(frozen=True)
 class WideProgram(Evaluator[Uncast]):
     """A trial is a copy of this with other `switches`. The copies share the rest."""
@@ -50,12 +64,26 @@ class WideProgram(Evaluator[Uncast]):
     long_loops: set[ir.Equation]  # These are compiled.
     progress: Progress
     switches: Switches
+    limits: Limits
+    watcher: Watcher | None = None
     key: Any = None  # That of the `jax.random.uniform` which we are inside.
     rules: dict[ir.Operation, Rule] = field(default_factory=dict)
     jitted: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
 
     def results(self, program: ir.Program, arguments: list[Wide]) -> list[Any]:
+        if self.watcher:
+            self.watcher.rewind()
         return arrays_of(self.crossing(self.run(program, arguments), None))
+
+    def program(
+        self, program: ir.Program, inputs: list[Wide], context: Context
+    ) -> Run[Uncast]:
+        results = yield from super().program(program, inputs, context)
+        if program not in self.limits.loops:
+            return results
+        return [
+            Value(self.limits.goes_on(program, results[0].array, context.is_traced))
+        ]
 
     def literal(self, literal: ir.Literal) -> Wide:
         return self.literals[literal]
@@ -79,7 +107,10 @@ class WideProgram(Evaluator[Uncast]):
             return [Value(x, tag) for x in rule.apply(*arrays_of(inputs))]
 
         operands = [self._used(value, op.place, op.name) for value in inputs]
-        results = rule.apply(*operands)
+        if self.watcher and self.watcher.watches(op, context.is_traced):
+            results = self.watcher.apply(op, rule.apply, operands)
+        else:
+            results = rule.apply(*operands)
         if self.key is not None and has(op.name, Trait.BITWISE):
             results = [self._with_more_noise(results[0], op)]
 
@@ -131,22 +162,27 @@ class WideProgram(Evaluator[Uncast]):
         if contexts[0].is_traced:
             return super().traced(flow, inputs, contexts)
         tags = [value.tag for value in inputs[0]]
+        ops = ir.operations_in(*flow.bodies)
+        watcher = self.watcher
+        if watcher and not any(watcher.watches(op, is_traced=True) for op in ops):
+            watcher = None
         # If it held the dict that holds it, the wide weights would outlive the search.
-        outer = replace(self, jitted={})
+        outer = replace(self, jitted={}, watcher=watcher)
 
-        def wide_loop(settings: Any, peak: Any, arrays: list[Any]) -> list[Any]:
+        def wide_loop(settings: Any, peak: Any, left: Any, arrays: list[Any]) -> Any:
             switches = replace(outer.switches, settings=settings, peak=peak)
+            limits = replace(outer.limits, left=left)
             values = [list(map(Value, own, tags)) for own in arrays]
             inside = [context._replace(is_traced=True) for context in contexts]
-            results = replace(outer, switches=switches).traced(flow, values, inside)
-            return list(map(arrays_of, results))
+            wide = replace(outer, switches=switches, limits=limits)
+            return list(map(arrays_of, wide.traced(flow, values, inside)))
 
         # Devices can share it, unless it asks which of them is running.
         indices = contexts[0].device.indices if collectives_in(flow) else {}
-        if (key := (flow, *indices.values())) not in self.jitted:
+        if (key := (flow, watcher, *indices.values())) not in self.jitted:
             self.jitted[key] = jax.jit(wide_loop)
-        arrays = list(map(arrays_of, inputs))
-        results = self.jitted[key](self.switches.settings, self.switches.peak, arrays)
+        state = self.switches.settings, self.switches.peak, self.limits.left
+        results = self.jitted[key](*state, list(map(arrays_of, inputs)))
         return [list(map(Value, own)) for own in results]
 
     def _used(self, value: Wide, place: Place | None, operation: str) -> Any:

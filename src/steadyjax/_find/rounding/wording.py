@@ -12,7 +12,8 @@ from steadyjax._find.rounding.report import RoundingCause, shown
 from steadyjax._find.rounding.search import Line
 from steadyjax._find.rounding.sites import NOISE, Site
 from steadyjax._find.rounding.switches import KINDS, OVERFLOW, UNDERFLOW
-from steadyjax._find.trace.places import Frame
+from steadyjax._find.trace.places import Frame, Place
+from steadyjax._find.trace.program import Operation
 
 # What people call the primitives whose own names say little.
 PLAIN_NAMES = {
@@ -29,6 +30,7 @@ PLAIN_NAMES = {
     "iota": "arange",
     "reduce_sum": "the sum",
     "reduce_prod": "the product",
+    **dict.fromkeys(("lt", "le", "gt", "ge", "eq"), "the comparison"),
 }
 OBVIOUS = {
     "astype",
@@ -40,6 +42,19 @@ OBVIOUS = {
     "true_divide",
     "where",
 }
+
+
+def step(op: Operation) -> str:
+    """Such as "the difference at model.py:12"."""
+    function = (op.place.library_function or "").lstrip("_")
+    is_telling = function and function not in OBVIOUS
+    return (function if is_telling else PLAIN_NAMES.get(op.name, op.name)) + at(
+        op.place
+    )
+
+
+def at(place: Place) -> str:
+    return "".join(f" at {frame.address}" for frame in place.user_frames[:1])
 
 
 def cause(line: Line, way: int, details: dict[str, list[str]]) -> RoundingCause:
@@ -55,7 +70,12 @@ def cause(line: Line, way: int, details: dict[str, list[str]]) -> RoundingCause:
 
 
 def details(
-    line: Line, way: int, focus: Focus, peak: float, errors_left: list[float]
+    line: Line,
+    way: int,
+    focus: Focus,
+    peak: float,
+    errors_left: list[float],
+    magnifier: Operation | None,
 ) -> dict[str, list[str]]:
     site = focus.sites[0]
     return {
@@ -63,6 +83,7 @@ def details(
         "where": list(_where(line, site)),
         "called by": [*_callers(line.frame, focus.uses), *_others(focus.more_callers)],
         "scope": [*_scopes(focus.uses), *_others(focus.more_scopes)],
+        "magnified by": [step(magnifier)] if magnifier else [],
         "if widened": list(_if_widened(errors_left)),
         "usual cure": cures.for_site(site, way),
     }

@@ -1,0 +1,98 @@
+"""The first runs: how wrong each result is, and which wide dtype can show that."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from steadyjax._find.report.progress import Progress
+from steadyjax._find.rounding import ordinary
+from steadyjax._find.rounding.distance import Results
+from steadyjax._find.rounding.formats import FLOAT32, FLOAT64, Formats, available, bits
+from steadyjax._find.rounding.operations import Apply
+from steadyjax._find.rounding.plan import Plan
+from steadyjax._find.rounding.trials import Trials
+from steadyjax._find.rounding.updates import spoiled_updates
+from steadyjax._find.trace.function import is_float
+from steadyjax._find.trace.primitives import Trait, has
+from steadyjax._find.trace.program import Operation, operations_in
+
+
+@dataclass(frozen=True)
+class Comparison:
+    trials: Trials
+    real: dict[str, float]  # Each result's error.
+    modelled: dict[str, float]  # The same, in the trial in which every site rounds.
+    zeros: list[str]  # The results that are 0 but for rounding, and are left out.
+    updates: list[str]  # Those that spoil a small change to an argument.
+    endless: str | None  # What to say, if a loop doesn't end when every site rounds.
+    needs_a_kernel: bool  # Whether a result comes through code that we can't see.
+
+
+def compare(
+    plan: Plan, real: Results | None, tolerance: float | None, progress: Progress
+) -> Comparison:
+    """`real` holds the function's own results, if it could be called in its dtype.
+
+    Trials are quicker in float32, and that is wide enough for most programs in half
+    precision. One run in float64 shows whether it is.
+    """
+    with available(plan.formats.wide):
+        trials = Trials(plan, progress)
+    if _has_a_float32_part(plan):
+        in_float32 = trials.reference.results
+        with available(FLOAT64):
+            wider = Trials(replace(plan, formats=Formats(FLOAT64)), progress)
+            noise = wider.reference.only_noise(in_float32, wider.eps, wider.nudged)
+        error = wider.reference.without(noise).error(in_float32)
+        enough = ordinary.IN_FLOAT32 if tolerance is None else tolerance / 4
+        if error > enough and not wider.reference.with_nans():
+            trials = wider
+        del wider, in_float32
+    with available(trials.plan.formats.wide):
+        return _compared(trials, real, counts_updates=tolerance is None)
+
+
+def _has_a_float32_part(plan: Plan) -> bool:
+    if plan.formats != Formats(FLOAT32):
+        return False
+    dtypes = [x.array.dtype for x in plan.arguments if isinstance(x.array, np.ndarray)]
+    ops = operations_in(plan.program)
+    rounding = (op for op in ops if not has(op.name, Trait.EXACT, Trait.RECASTS))
+    is_mixed = any(bits(x.dtype) == 32 for op in rounding for x in op.result_types)
+    return is_mixed or FLOAT64 in dtypes or bool(plan.as_written.arrays)
+
+
+def _compared(trials: Trials, real: Results | None, counts_updates: bool) -> Comparison:
+    modelled = trials.results_without([])
+    endless = str(trials.endless) if trials.endless else None
+    actual = modelled if real is None else real
+    zeros = trials.reference.only_noise(actual, trials.eps, trials.nudged)
+    trials.reference = trials.reference.without(zeros)
+    updates = spoiled_updates(trials, actual) if actual else {}
+    if counts_updates:
+        trials.reference = trials.reference.of_changes(updates)
+    errors = map(trials.reference.errors, (actual, modelled))
+    return Comparison(
+        trials, *errors, zeros, list(updates), endless, _needs_a_kernel(trials)
+    )
+
+
+def _needs_a_kernel(trials: Trials) -> bool:
+    """One that only logs, or is in a branch that is not taken, changes no result."""
+    if not any(op.is_opaque for op in operations_in(trials.plan.program)):
+        return False
+    return trials.watched_by(_OtherKernels()).error([]) > 0
+
+
+class _OtherKernels:
+    """It changes each float that a callback or a kernel gives."""
+
+    def rewind(self) -> None:
+        pass
+
+    def watches(self, op: Operation, is_traced: bool) -> bool:
+        return op.is_opaque
+
+    def apply(self, op: Operation, apply: Apply, operands: list[Any]) -> list[Any]:
+        return [1.1 * x + 0.01 if is_float(x) else x for x in apply(*operands)]

@@ -1,0 +1,106 @@
+"""Finding a later step that makes a large error out of small ones."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steadyjax._find.rounding.distance import sample
+from steadyjax._find.rounding.operations import Apply
+from steadyjax._find.rounding.ordinary import MOST
+from steadyjax._find.rounding.sites import grouped
+from steadyjax._find.rounding.tape import Tape
+from steadyjax._find.rounding.trials import Trials
+from steadyjax._find.trace.function import is_float
+from steadyjax._find.trace.primitives import Trait, has
+from steadyjax._find.trace.program import Operation, operations_in
+
+MOST_SAMPLES = 4  # Of an operation that runs many times.
+MOST_SUSPECTS = 3
+GAIN = 4  # A step magnifies if its result's error is this many times its operands'.
+STRAY = 2  # So many choices can change by chance, however few there are.
+
+
+class Tipping(NamedTuple):
+    """Choices that are nearly ties, and which rounding tips the other way."""
+
+    op: Operation  # The one whose choices matter most.
+    is_rare: bool  # Whether ordinary rounding would tip as many.
+    held: Trials  # In these, each choice is made as in the reference.
+    errors: dict[str, float]  # What is left then, with everything rounding.
+
+
+def tipping(
+    trials: Trials, chooses: Callable[[Operation], bool], ordinary: float
+) -> Tipping | None:
+    tape = Tape(filter(chooses, operations_in(trials.plan.program)))
+    if not tape.ops:
+        return None
+    held = trials.watched_by(tape)
+    errors = held.errors_without([])
+    changed, choices = +tape.changed, tape.choices.copy()
+    if not changed:
+        return None
+
+    def is_rare(ops: list[Operation]) -> bool:
+        count, total = (sum(each[op] for op in ops) for each in (changed, choices))
+        return count <= max(min(3 * ordinary, MOST) * total, min(STRAY, MOST * total))
+
+    def error_if_free(ops: list[Operation]) -> float:
+        tape.free = set(ops)
+        error = max(held.errors_without([]).values())
+        tape.free = set()
+        return error
+
+    most_first = [op for op, _ in changed.most_common()]
+    lines = list(grouped(most_first, lambda op: op.place.user_frames[:1]).values())
+    worst = max(lines[:MOST_SUSPECTS], key=error_if_free) if lines[1:] else lines[0]
+    return Tipping(worst[0], all(map(is_rare, lines)), held, errors)
+
+
+def steep_step(trials: Trials, error: float) -> Operation | None:
+    """One where the error leaps, and without whose leap most of it would be gone."""
+    samples = _Samples()
+    sampled = trials.watched_by(samples)
+    exact, samples.taken = samples.taken, defaultdict(list)
+    sampled.results_without([])
+
+    gains: dict[Operation, float] = {}
+    for op, runs in samples.taken.items():
+        for rough, wide in zip(runs, exact[op], strict=False):
+            *before, after = map(_relative_error, rough, wide)
+            if after > min(error, 1) / 10 and after > GAIN * max(before, default=0) > 0:
+                gains[op] = min(after, 1) / max(before)
+    for op in sorted(gains, key=lambda op: -gains[op])[:MOST_SUSPECTS]:
+        left = trials.watched_by(Tape([op])).errors_without(trials.sites_of(op))
+        if max(left.values()) < error / 2:
+            return op
+    return None
+
+
+class _Samples:
+    """Some entries of each operation's operands and result, outside compiled loops."""
+
+    def __init__(self) -> None:
+        self.taken: dict[Operation, list[list[np.ndarray]]] = defaultdict(list)
+
+    def rewind(self) -> None:
+        pass
+
+    def watches(self, op: Operation, is_traced: bool) -> bool:
+        if is_traced or op.is_opaque or has(op.name, Trait.EXACT, Trait.RECASTS):
+            return False
+        return len(self.taken[op]) < MOST_SAMPLES
+
+    def apply(self, op: Operation, apply: Apply, operands: list[Any]) -> list[Any]:
+        results = apply(*operands)
+        if is_float(results[0]):
+            floats = filter(is_float, [*operands, results[0]])
+            self.taken[op].append(list(map(sample, floats)))
+        return results
+
+
+def _relative_error(rough: np.ndarray, wide: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.linalg.norm(rough - wide) / np.linalg.norm(wide)))

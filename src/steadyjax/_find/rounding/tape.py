@@ -1,0 +1,116 @@
+"""Making some operations repeat what they did in the reference, whatever rounds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from steadyjax._find.rounding.operations import Apply
+from steadyjax._find.trace.function import is_float
+from steadyjax._find.trace.internals import is_differentiated
+from steadyjax._find.trace.primitives import Trait, has
+from steadyjax._find.trace.program import Operation
+
+RANKS = {"argmax", "argmin", "approx_top_k", "sort", "top_k"}
+
+
+def chooses_a_slope(op: Operation) -> bool:
+    """Whether it picks a side of a corner, as the gradient of a ReLU or a max does."""
+    if op.name in ("select_n", "select_and_scatter_add"):
+        return op.place.is_backward
+    if op.name == "eq":  # This is how the derivative of a max finds the winner.
+        stacks = (place.origin.name_stack for place in op.place.outwards())
+        return _are_floats(op.operand_types) and any(map(is_differentiated, stacks))
+    return is_adams_quotient(op)
+
+
+def is_adams_quotient(op: Operation) -> bool:
+    """At first it is the gradient's sign, which is the slope of a corner too."""
+    if op.name != "div" or op.result_types[0].dtype != jnp.float32:
+        return False
+    by_a_scalar = op.operand_types[1].shape != op.result_types[0].shape
+    callers = (frame.function for frame in op.place.frames())
+    return not by_a_scalar and any(f.startswith("scale_by_adam") for f in callers)
+
+
+def decides(op: Operation) -> bool:
+    """Whether it turns floats into a boolean or an index."""
+    if op.is_opaque or has(op.name, Trait.BITWISE) or op.name in ("is_finite", "ne"):
+        return False
+    return _are_floats(op.operand_types[:1]) and not _are_floats(op.result_types)
+
+
+def ranks(op: Operation) -> bool:
+    return decides(op) and op.name in RANKS
+
+
+def _are_floats(kinds: Iterable[Any]) -> bool:
+    return all(jnp.issubdtype(kind.dtype, jnp.inexact) for kind in kinds)
+
+
+class Tape:
+    """It records the first run that it is in, and plays that back in later ones."""
+
+    def __init__(self, ops: Iterable[Operation]) -> None:
+        self.ops = set(ops)
+        self.free: set[Operation] = set()  # For now, these make their own choices.
+        self.recorded: dict[Hashable, list[np.ndarray]] = defaultdict(list)
+        self.runs = 0
+        self.positions: Counter[Hashable] = Counter()
+        # In the last run, how many choices each made, and how many would have differed.
+        self.choices: Counter[Operation] = Counter()
+        self.changed: Counter[Operation] = Counter()
+
+    def rewind(self) -> None:
+        self.runs += 1
+        for counter in self.positions, self.choices, self.changed:
+            counter.clear()
+
+    def watches(self, op: Operation, is_traced: bool) -> bool:
+        return op in self.ops
+
+    def apply(self, op: Operation, apply: Apply, operands: list[Any]) -> list[Any]:
+        recall = partial(self._recall, op)
+        if op.name == "select_n":
+            return apply(recall(0, operands[0]), *operands[1:])
+        if op.name == "select_and_scatter_add":  # The gradient of max pooling.
+            gradient, pooled = operands
+            recall(0, apply(jnp.ones_like(gradient), pooled)[0] > 0)  # To count them.
+            return apply(gradient, recall(1, pooled))
+        results = apply(*operands)
+        if is_adams_quotient(op):
+            return [jnp.where(recall(0, x > 0), abs(x), -abs(x)) for x in results]
+        # The values that `top_k` gives beside its indices don't jump.
+        return [
+            x if decides(op) and is_float(x) else recall(index, x)
+            for index, x in enumerate(results)
+        ]
+
+    def _recall(self, op: Operation, index: int, value: Any) -> Any:
+        play = partial(self._play, op, index)
+        if not isinstance(value, jax.core.Tracer):
+            return play(value)
+        # A callback's thread has no 64-bit dtypes.
+        with jax.enable_x64(False):
+            dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        sent = value.astype(dtype)
+        kind = jax.ShapeDtypeStruct(sent.shape, dtype)
+        return io_callback(play, kind, sent, ordered=True).astype(value.dtype)
+
+    def _play(self, op: Operation, index: int, value: Any) -> np.ndarray:
+        own, recorded = np.array(value), self.recorded[op, index]
+        if self.runs == 1:
+            recorded.append(own)
+        position = self.positions[op, index]
+        self.positions[op, index] += 1
+        if op in self.free or position >= len(recorded):  # A loop may go on for longer.
+            return own
+        if not is_float(own):
+            self.choices[op] += own.size
+            self.changed[op] += int(np.count_nonzero(own != recorded[position]))
+        return recorded[position]

@@ -1,0 +1,129 @@
+"""Whether an error is one line's fault, ordinary rounding, or a later step's doing."""
+
+import math
+from dataclasses import dataclass, field
+
+from steadyjax._find.rounding import ordinary, search
+from steadyjax._find.rounding.formats import bits
+from steadyjax._find.rounding.magnifiers import steep_step, tipping
+from steadyjax._find.rounding.search import Line
+from steadyjax._find.rounding.sites import INTEGER_CAST, NOISE, Site
+from steadyjax._find.rounding.tape import Tape, chooses_a_slope, decides, ranks
+from steadyjax._find.rounding.trials import Trials
+from steadyjax._find.trace.places import Frame
+from steadyjax._find.trace.program import Operation, operations_in
+
+Errors = dict[str, float]  # For each result.
+
+# One, two or three lines stand out if an error is this many times less without them.
+STANDS_OUT = 2, 3, 4
+MOST_TIPPED = 0.5  # Ties that fall the other way excuse no larger error than this.
+
+
+@dataclass
+class Verdict:
+    trials: Trials  # Those in which the lines were tried.
+    tolerance: float  # The largest error that is ordinary here.
+    lines: list[Line] = field(default_factory=list)  # Worst first.
+    unopened: float | None = None  # The largest error of a group that may hold others.
+    guilty: int = 0  # How many of the first lines stand out from the rest.
+    magnifier: Operation | None = None
+    is_reproduced: bool = True
+
+
+def judge(
+    trials: Trials, real: Errors, modelled: Errors, limit: float, caller: Frame
+) -> Verdict:
+    """For an error above `limit`. In `modelled`, every site rounds."""
+    error, modelled_error = _worst(real), _worst(modelled)
+    at_depth = ordinary.allowance(trials)
+    verdict = Verdict(trials, at_depth)
+    if error > 3 * modelled_error:
+        verdict.tolerance = max(at_depth, ordinary.UNEXPLAINED)
+        verdict.magnifier = _corner_within_reach(trials, error)
+        verdict.is_reproduced = verdict.magnifier is not None
+        if verdict.magnifier:
+            verdict.tolerance = max(verdict.tolerance, min(2 * error, MOST_TIPPED))
+        if modelled_error <= limit:
+            return verdict
+
+    def excuse(op: Operation, left: Errors) -> None:
+        verdict.magnifier = op
+        if _worst(left) <= at_depth:
+            tipped = min(3 * modelled_error, MOST_TIPPED)
+            verdict.tolerance = max(verdict.tolerance, tipped)
+
+    # Any line can tip a value over a corner. So the lines are tried with none tipped.
+    corners = tipping(trials, chooses_a_slope, at_depth)
+    if corners and corners.is_rare and _worst(corners.errors) < 0.8 * modelled_error:
+        excuse(corners.op, corners.errors)
+        verdict.trials, modelled = corners.held, corners.errors
+        if _worst(modelled) <= limit:
+            return verdict
+
+    verdict.lines, verdict.unopened = search.ranked(verdict.trials, limit, caller)
+    certain = {name: min(real[name], modelled[name]) for name in real}
+    guilty = _standing_out(verdict.trials, verdict.lines, certain)
+    if guilty and not _only_breaks_ties(trials, guilty):
+        others = [line for line in verdict.lines if line not in guilty]
+        verdict.lines, verdict.guilty = guilty + others, len(guilty)
+        verdict.tolerance = min(ordinary.allowance(trials, x.sites) for x in guilty)
+    elif guilty or error > min(verdict.tolerance, 2 * limit):
+        ties = tipping(trials, lambda op: decides(op) or chooses_a_slope(op), at_depth)
+        if ties and _worst(ties.errors) < _worst(modelled) / 2:
+            verdict.magnifier = ties.op
+            if ties.is_rare:
+                excuse(ties.op, ties.errors)
+    if verdict.tolerance < error < math.inf and not verdict.magnifier:
+        verdict.magnifier = steep_step(trials, modelled_error)
+    return verdict
+
+
+def _standing_out(trials: Trials, lines: list[Line], errors: Errors) -> list[Line]:
+    """The fewest that exceed their own allowance, and cause most of an error."""
+    allowed = {line.frame: ordinary.allowance(trials, line.sites) for line in lines}
+    suspects = [line for line in lines if line.error > allowed[line.frame]]
+    widened: list[Site] = []
+    for count, (line, ratio) in enumerate(zip(suspects, STANDS_OUT, strict=False), 1):
+        widened += line.sites
+        left = trials.errors_without(widened)
+        enough = allowed[line.frame]
+        if any(errors[name] > max(enough, ratio * left[name]) for name in errors):
+            return suspects[:count]
+
+    # Half precision elsewhere is no excuse for a float32 line.
+    def is_float32(sites: list[Site]) -> bool:
+        return all(bits(site.dtype) >= 32 for site in sites)
+
+    far_out = [line for line in suspects if line.error > 10 * allowed[line.frame]]
+    is_mixed = not is_float32(trials.sites)
+    return [line for line in far_out if is_mixed and is_float32(line.sites)]
+
+
+def _only_breaks_ties(trials: Trials, lines: list[Line]) -> bool:
+    """Whether all that they do is to swap a few near equals, as in an `argmax`."""
+    sites = [site for line in lines for site in line.sites]
+    if any(site.operation in (NOISE, INTEGER_CAST, "iota") for site in sites):
+        return False  # Draws and positions are meant to be told apart.
+    allowed = ordinary.allowance(trials, sites)
+    ties = tipping(trials, lambda op: ranks(op) or chooses_a_slope(op), allowed)
+    if not (ties and ties.is_rare and ranks(ties.op)):
+        return False
+    return ties.held.error(sites) <= allowed
+
+
+def _corner_within_reach(trials: Trials, error: float) -> Operation | None:
+    """The real run may tip one value over a corner where ours happened not to."""
+    tape = Tape(filter(chooses_a_slope, operations_in(trials.plan.program)))
+    if not tape.ops:
+        return None
+    held = trials.watched_by(tape)
+    for size in 2 * trials.eps, -2 * trials.eps:
+        held.nudged(size)
+        if +tape.changed and 3 * trials.reference.error(trials.nudged(size)) > error:
+            return tape.changed.most_common(1)[0][0]
+    return None
+
+
+def _worst(errors: Errors) -> float:
+    return max(errors.values(), default=0.0)
