@@ -126,6 +126,19 @@ def donates(jaxpr: Any) -> bool:
     )
 
 
+def donated_inputs(closed: Any) -> list[int]:
+    """The positions of the inputs that it donates, or uses to make what it donates."""
+    jaxpr, _ = opened(closed)
+    donated: set[int] = set()
+    for eqn in reversed(jaxpr.eqns):
+        if donated.isdisjoint(map(id, eqn.outvars)):
+            flags = eqn.params.get("donated_invars", ())
+            donated.update(id(v) for v, f in zip(eqn.invars, flags, strict=False) if f)
+        else:
+            donated.update(map(id, eqn.invars))
+    return [i for i, variable in enumerate(jaxpr.invars) if id(variable) in donated]
+
+
 def with_constants(closed: Any, change: Callable[[Any], Any]) -> Callable[..., Any]:
     """A function that runs the jaxpr, with each of its constants changed."""
     jaxpr, constants = opened(closed)
