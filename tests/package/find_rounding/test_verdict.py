@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 from steadyjax import find_rounding
+from tests.package.devices import cpu_only
 from tests.package.find_nan.marks import text
 from tests.package.find_rounding.marks import first_cause
 
@@ -226,6 +227,11 @@ def test_either_sign_of_a_vector_is_right(factorise):
 
     assert find_rounding(vectors)(normal(16, 16)).ok
     assert not find_rounding(lambda m: vectors((m + 1e5) - 1e5))(normal(16, 16)).ok
+
+
+@cpu_only("eig is the CPU's")
+def test_any_order_of_eigenvalues_is_right():
+    assert find_rounding(jnp.linalg.eig)(normal(4, 64, 64)).ok
 
 
 @pytest.mark.parametrize("draw", ["dirichlet", "gamma"])

@@ -72,9 +72,14 @@ def _compared(trials: Trials, real: Results | None, counts_updates: bool) -> Com
     updates = spoiled_updates(trials, actual) if actual else {}
     if counts_updates:
         trials.reference = trials.reference.of_changes(updates)
-    errors = map(trials.reference.errors, (actual, modelled))
     return Comparison(
-        trials, *errors, zeros, list(updates), endless, _needs_a_kernel(trials)
+        trials,
+        real=trials.reference.errors(actual),
+        modelled=trials.reference.errors(modelled),
+        zeros=zeros,
+        updates=list(updates),
+        endless=endless,
+        needs_a_kernel=_needs_a_kernel(trials),
     )
 
 

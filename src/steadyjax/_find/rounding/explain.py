@@ -42,7 +42,7 @@ def explain(
         causes, error_left = _causes(trials, verdict, tolerance)
 
     def remarks() -> Iterator[str]:
-        is_better = modelled_error > max(tolerance, 3 * error, ordinary.UNEXPLAINED)
+        is_better = modelled_error > max(tolerance, 3 * error)
         if is_better or (is_wrong and not verdict.is_reproduced):
             yield notes.not_reproduced(error, modelled_error)
         if causes and verdict.unopened is not None:

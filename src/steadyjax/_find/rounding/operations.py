@@ -36,7 +36,21 @@ def rule(op: Operation, formats: Formats, is_in_a_draw: bool = False) -> Rule:
     if op.name == "reduce_precision":
         return Rule(lambda x: [x], sites)
     params = {key: _wide_param(key, op.params[key], formats) for key in op.params}
-    return Rule(internals.applier(op.primitive, params), sites)
+    apply = internals.applier(op.primitive, params)
+    if op.name == "eig":
+        return Rule(partial(_in_the_same_order, op, formats, apply), sites)
+    return Rule(apply, sites)
+
+
+def _in_the_same_order(
+    eig: Operation, formats: Formats, apply: Apply, matrix: Any
+) -> list[Any]:
+    """Another dtype may give the eigenvalues in another order."""
+    narrow = in_narrow_dtypes(eig, formats, matrix)[0]
+    values, *vectors = apply(matrix)
+    order = abs(narrow[..., :, None] - values[..., None, :]).argmin(-1)
+    columns = (jnp.take_along_axis(x, order[..., None, :], -1) for x in vectors)
+    return [jnp.take_along_axis(values, order, -1), *columns]
 
 
 def in_narrow_dtypes(op: Operation, formats: Formats, *operands: Any) -> list[Any]:

@@ -160,7 +160,9 @@ def _closed_over(array: Any, plan: Plan) -> Given:
 
 def _widened(given: Given, formats: Formats) -> Wide:
     """On the default device. NumPy casts it, since JAX would compile for each shape."""
-    array = on_one_device(given.array)
+    array = given.array
+    # Given the array itself, JAX would reuse the float32 that it has made of it.
+    array = on_one_device(array.copy() if isinstance(array, np.ndarray) else array)
     if is_float(array) and array.dtype != formats.widen(array.dtype):
         array = np.asarray(array).astype(formats.widen(array.dtype))
     return Value(jax.device_put(array), _tag(given.name, given.dtype, formats))
@@ -182,7 +184,7 @@ def _nudged(value: Wide, size: float) -> Wide:
     if not is_float(value.array):
         return value
     array = np.asarray(value.array)
-    signs = np.random.default_rng(0).choice(np.int8([-1, 1]), min(array.size, 1009))
+    signs = np.random.default_rng(0).choice([-1, 1], 1009).astype(np.int8)
     nudged = array + size * array * np.resize(signs, array.shape)
     return Value(jax.device_put(nudged), value.tag)
 

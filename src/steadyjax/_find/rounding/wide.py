@@ -1,6 +1,6 @@
 """The wide program: the same operations in a wide dtype, with a switch at each site."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -68,7 +68,7 @@ class WideProgram(Evaluator[Uncast]):
     watcher: Watcher | None = None
     key: Any = None  # That of the `jax.random.uniform` which we are inside.
     rules: dict[ir.Operation, Rule] = field(default_factory=dict)
-    jitted: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
+    jitted: dict[tuple[Any, ...], Callable[..., Any]] = field(default_factory=dict)
 
     def results(self, program: ir.Program, arguments: list[Wide]) -> list[Any]:
         if self.watcher:
