@@ -1,5 +1,6 @@
 """Long loops run compiled, and give the report that a replay of all of them gives."""
 
+import random
 from functools import partial
 
 import jax
@@ -9,11 +10,12 @@ import pytest
 from jax import lax
 
 from steadyjax import find_nan
+from steadyjax._find.nan.long_loops import LongLoops
 from steadyjax._find.nan.replay import Replay
 from steadyjax._find.report import progress
 from tests.package.devices import two_devices
 from tests.package.find_nan.marks import text, the_cause
-from tests.package.find_nan.test_generated import HARMLESS, SWALLOWERS, X
+from tests.package.find_nan.test_generated import HARMLESS, SEEDS, SWALLOWERS, X
 from tests.package.find_nan.test_verdicts import checked
 
 LENGTH, BAD = 2000, 700
@@ -93,12 +95,7 @@ def test_a_healthy_loop_is_ok(harmless, replayed):
         return lax.scan(body, x, length=64)
 
     assert find_nan(run)(X).ok
-    # Whether a mask drops what a NaN decided can only be seen in a replay.
-    assert (
-        len(replayed) < 5
-        or "choice" in harmless.__name__
-        or "first" in harmless.__name__
-    )
+    assert len(replayed) < 5
 
 
 def test_nested_loops(replayed):
@@ -135,13 +132,21 @@ def test_a_row_that_matters_after_rows_that_are_dropped(replayed):
     assert len(replayed) < 10
 
 
-def test_a_decision_that_matters_after_others_that_are_masked():
-    def body(total, i):
-        is_best = root(X, i % 10 == 0).argmax() == 0
-        return total + jnp.where(i > 25, is_best, 0), None
+@pytest.mark.parametrize("swallow", SWALLOWERS[:7])
+def test_a_decision_that_matters_after_others_that_are_masked(swallow, replayed):
+    def body(i, x):
+        return jnp.where(i == BAD, swallow(x, root(X, i % 10 == 0)), x)
 
-    cause = the_cause(lambda n: lax.scan(body, n, jnp.arange(64))[0], jnp.zeros(()))
-    assert cause.iterations == (30,)
+    assert the_cause(partial(with_scan, body), X).iterations == (BAD,)
+    assert len(replayed) < 10
+
+
+def test_a_guard_that_matters_after_others_that_are_masked():
+    def body(i, x):
+        guarded = jnp.where(jnp.isfinite(root(X, i % 10 == 0)).all(), x + 1, x)
+        return jnp.where(i > 25, guarded, x)
+
+    assert the_cause(lambda x: lax.fori_loop(0, 64, body, x), X).iterations == (30,)
 
 
 def test_a_carry_that_heals_is_blamed_on_its_last_fault():
@@ -191,3 +196,64 @@ def test_progress_counts_iterations(monkeypatch, capsys):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
     the_cause(partial(with_scan, lambda i, x: root(x, i == BAD)), X)
     assert "iteration 700 of 2,000," in text(capsys.readouterr().err)
+
+
+def sometimes(rng):
+    """A test of the iteration: never, once, now and then, early on, or from then on."""
+    n = rng.randrange(2, 38)
+    tests = [
+        lambda i: i < 0,
+        lambda i: i == n,
+        lambda i: i % 7 == n % 7,
+        lambda i: i < n,
+        lambda i: i >= n,
+    ]
+    return rng.choice(tests)
+
+
+def generated_loop(rng):
+    """Two faults, each of which comes and goes, and is now masked and now not."""
+    faults = [
+        lambda x, is_bad: root(x, is_bad & (np.arange(4) == 1)),
+        lambda x, is_bad: jnp.exp(x + 200 * is_bad),
+        lambda x, is_bad: jnp.arccosh(jnp.where(is_bad, -x, 1 + x)),
+        lambda x, is_bad: jnp.where(is_bad & (np.arange(4) == 0), -jnp.inf, x),
+    ]
+    uses = [lambda x, bad: bad, lambda x, bad: x + jnp.nan_to_num(bad, 1, 1, 1)] * 4
+    stages = [
+        (
+            rng.choice(faults),
+            sometimes(rng),
+            rng.choice(uses + SWALLOWERS),
+            sometimes(rng),
+        )
+        for _ in range(2)
+    ]
+    is_reset, reverse, first_row = sometimes(rng), rng.random() < 0.3, rng.randrange(41)
+
+    def body(carry, i):
+        carried, stacked = (
+            jnp.where(is_masked(i), x, use(x, fault(x, is_bad(i))))
+            for x, (fault, is_bad, use, is_masked) in zip(
+                [carry, X], stages, strict=True
+            )
+        )
+        return jnp.where(is_reset(i), X, 1 + jnp.tanh(carried)), stacked
+
+    def run(x):
+        last, rows = lax.scan(body, x, jnp.arange(40), reverse=reverse)
+        return last, rows[first_row:]
+
+    return jax.jit(run)
+
+
+@pytest.mark.parametrize("seed", range(4 * SEEDS))
+def test_skipping_gives_the_verdict_of_a_whole_replay(seed, monkeypatch):
+    f = generated_loop(random.Random(seed))
+    skipping = find_nan(f)(X)
+    monkeypatch.setattr(LongLoops, "includes", lambda self, equation: False)
+    whole = find_nan(f)(X)
+    assert (skipping.ok, skipping.spoiled) == (whole.ok, whole.spoiled), whole
+    # It stops at the first causes that it is sure of.
+    assert bool(skipping.causes) == bool(whole.causes)
+    assert {x.line for x in skipping.causes} <= {x.line for x in whole.causes}, whole

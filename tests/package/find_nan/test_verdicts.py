@@ -107,6 +107,34 @@ def test_a_skipped_step_on_one_of_two_devices():
     assert cause.devices == ((1,),)
 
 
+def steep(w):
+    return jax.grad(lambda w: root(w).sum())(w)
+
+
+def squares(x):
+    return (300 * (x + 1)).astype(jnp.float16) ** 2  # guilty
+
+
+INFINITIES = {
+    "a limit on the norm": lambda w: jnp.where(
+        jnp.linalg.norm(steep(w)) < 1e4, w + 1, w
+    ),
+    "a clipped gradient": lambda w: optax.clip(1.0).update(steep(w), None)[0],
+    "a gradient's sign": lambda w: w - jnp.sign(steep(w)),
+    "a limit on the loss": lambda w: lax.cond(
+        squares(w).sum() < 9, jnp.sin, jnp.cos, w
+    ),
+    "an RMS norm": lambda w: (w + 1) * lax.rsqrt(squares(w).mean()),
+    "tied scores": lambda w: squares(w + X + 1).argmax(),
+}
+
+
+@pytest.mark.parametrize("name", INFINITIES)
+def test_an_infinity_that_leaves_a_finite_wrong_answer_is_a_cause(name):
+    assert np.isfinite(INFINITIES[name](ZEROS)).all()
+    assert the_cause(INFINITIES[name], ZEROS).swallowed_at
+
+
 def test_a_few_scaled_overflows_are_said_to_be_normal():
     def loss(w):
         return (100 * w.astype(jnp.float16)).astype(jnp.float32).sum()  # guilty
@@ -243,6 +271,11 @@ UNMENTIONED = {
     "binomial": lambda x: jax.random.binomial(jax.random.key(0), 9 * abs(x), 0.5),
     "poisson": lambda x: jax.random.poisson(jax.random.key(0), 9 * x + 9, (99, 3)),
     "entr": lambda x: jax.scipy.special.entr(x + 1),
+    "a sigmoid by hand": lambda x: 1 / (1 + jnp.exp(200 * x)),
+    "a harmonic mean": lambda x: 3 / (1 / (x + 1)).sum(),
+    "an accepted move": lambda x: jnp.where(jnp.exp(200 * x.sum()) > 0.5, x, -x),
+    "a rejected move": lambda x: jnp.where(jnp.log(x + 1).sum() > -1, x, -x),
+    "two finite masks": lambda x: (x + 2 * jnp.where(ALLOWED, 0, -3e38)).argmax(),
     "a masked accuracy": lambda x: ((root(x)[:, None] > 1) * (x > 0)[:, None]).sum(),
     "a masked lookup": lambda x: X[root(x).astype(int)][1:],
     "one true answer": lambda x: (root(x) > 1).any(),
@@ -309,6 +342,24 @@ def test_an_error_at_run_time_comes_with_the_nan_behind_it(capfd):
     assert report.causes[0].source.endswith("# guilty") and report.error
     assert "ValueError: <b>out of range</b>" in text(report)
     assert capfd.readouterr().err == ""
+
+
+def by_checkify(value):
+    checkify.checkify(lambda: checkify.check(value < 9, "too large"))()[0].throw()
+
+
+def by_callback(value):
+    jax.debug.callback(lambda number: int(number), value)
+
+
+@pytest.mark.parametrize("check", [by_checkify, by_callback])
+def test_a_check_with_no_result_that_raises(check):
+    def step(x):
+        check(root(x).sum())
+        return x + 1
+
+    the_cause(step, X)
+    assert find_nan(step)(X + 1).ok
 
 
 def test_an_error_with_no_nan_behind_it_is_not_ok():

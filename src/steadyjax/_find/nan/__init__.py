@@ -1,11 +1,14 @@
 """`find_nan`.
 
-`replay` runs the call again, and keeps a `record` of each array's `marks`: its
-`bad_entries` with their `lineage`, the `decisions` that they swayed, the `flags` of
-tests that found them, and `clues`. In `long_loops` it is `skipping` what the compiled
-`watch` passes. `blame` follows the marks back from the results, along each operation's
-`links`. `verdict` says which sources count, `faults` chooses the operations to name,
-and `wording` and `cures` fill in the `report`.
+| Job | Modules |
+|---|---|
+| Run the call again, and mark each array | `replay`, `record`, `marks`, `parts` |
+| Its NaNs and infinities | `bad_entries`, `lineage`, `maxima`, `shortcut` |
+| What they decide, and tests that find them | `swallowing`, `decisions`, `flags` |
+| Skip most of a long loop | `long_loops`, `skipping`, `watch`, `lookouts` |
+| Follow the marks back from the results | `blame`, `links` |
+| Say what counts, and which operation to name | `verdict`, `faults` |
+| Put it in words | `report`, `wording`, `clues`, `signs`, `cures` |
 """
 
 from collections.abc import Callable

@@ -24,10 +24,10 @@ from steadyjax._find.nan.bad_entries import (
     Step,
     compact,
 )
-from steadyjax._find.nan.decisions import can_swallow
 from steadyjax._find.nan.flags import looked_for
 from steadyjax._find.nan.lineage import mixes
 from steadyjax._find.nan.links import Masks, Selection
+from steadyjax._find.nan.swallowing import can_swallow_nan
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Operation
@@ -246,7 +246,7 @@ def marks_an_edge(step: Computed) -> bool:
         return False
     test = step.chosen_by.equation
     is_own = test.place.numerical_call == step.place.numerical_call
-    return is_own and can_swallow(test) and not looked_for(test)
+    return is_own and can_swallow_nan(test) and not looked_for(test)
 
 
 def _keeps_a_mask(name: str, kinds: tuple[int, ...]) -> bool:

@@ -42,8 +42,9 @@ def comparison_behind(
             return Comparison(equation, (), None)
         return Comparison(equation, operands, result)
     known = [(x, test) for x, test in zip(operands, earlier, strict=True) if test]
-    if equation.name in ("and", "or") and np.size(result) == 1:
-        known = [(x, test) for x, test in known if np.array_equal(x, result)]
+    if equation.name in ("and", "or"):  # One that settles it, if any does.
+        settles = equation.name == "or"
+        known = [(x, y) for x, y in known if (np.asarray(x) == settles).any()] or known
     return known[-1][1] if known else None
 
 

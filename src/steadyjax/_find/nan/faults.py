@@ -41,7 +41,9 @@ class Fault:
             for before, step in itertools.pairwise([None, *self.way])
             if isinstance(step, Decided) and not isinstance(before, Decided)
         ]
-        return next((x for x in firsts if not has(x.name, Trait.BITWISE)), None)
+        return next(
+            (x for x in reversed(firsts) if not has(x.name, Trait.BITWISE)), None
+        )
 
     @property
     def given(self) -> Given | None:

@@ -15,6 +15,7 @@ from steadyjax._find.nan.clues import is_choice
 from steadyjax._find.nan.lineage import Stage
 from steadyjax._find.nan.links import Selection
 from steadyjax._find.nan.marks import Applied, Flag, Reach
+from steadyjax._find.nan.swallowing import INEQUALITIES
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Collective, Equation, Literal
 
@@ -38,7 +39,7 @@ def looked_for(equation: Equation) -> tuple[int, ...]:
         return (NAN,)
     if not any(isinstance(x, Literal) and np.isinf(x.value).all() for x in inputs):
         return ()
-    return (NAN, *INFINITE) if name in decisions.INEQUALITIES else INFINITE
+    return (NAN, *INFINITE) if name in INEQUALITIES else INFINITE
 
 
 def raised(applied: Applied) -> Flag | None:

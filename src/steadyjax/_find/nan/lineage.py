@@ -7,6 +7,8 @@ from enum import IntEnum
 from steadyjax._find.trace.places import Place
 from steadyjax._find.trace.primitives import Trait, has
 
+GROWING = Trait.ADDS, Trait.MULTIPLIES, Trait.PRODUCT, Trait.RECASTS
+
 
 class Stage(IntEnum):
     FORWARD = 0
@@ -21,6 +23,8 @@ class Lineage:
     is_constant: bool = False
     stage: Stage = Stage.FORWARD
     made_in: Hashable = None  # The call to a framework that made it, and still has it.
+    is_overflow: bool = False  # A product, a sum or a cast was too large.
+    is_summed: bool = False  # It has spoiled a total, such as a loss or a norm.
     stands_for_nan: bool = False  # It is an infinite cost, put in place of a NaN.
 
     def stage_at(self, place: Place) -> Stage:
@@ -40,6 +44,9 @@ def descended(
         is_constant=is_given and all(p.is_constant for p in parents),
         stage=max([_stage_of(place), *(p.stage_at(place) for p in parents)]),
         made_in=call if is_own else None,
+        is_overflow=(is_new and has(name, *GROWING))
+        or any(p.is_overflow for p in parents),
+        is_summed=mixes(name) or any(p.is_summed for p in parents),
         stands_for_nan=any(p.stands_for_nan for p in parents),
     )
 
@@ -52,6 +59,8 @@ def merged(parts: Sequence[Lineage]) -> Lineage:
         is_constant=all(part.is_constant for part in parts),
         stage=max(part.stage for part in parts),
         made_in=makers.pop() if len(makers) == 1 else None,
+        is_overflow=any(part.is_overflow for part in parts),
+        is_summed=any(part.is_summed for part in parts),
         stands_for_nan=any(part.stands_for_nan for part in parts),
     )
 

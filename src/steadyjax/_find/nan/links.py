@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-from steadyjax._find.nan.bad_entries import Mask, compact
+from steadyjax._find.nan.bad_entries import Mask, compact, on_host
 from steadyjax._find.trace.function import is_float
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Operation
@@ -326,8 +326,10 @@ def _spread(
         shared = [label for label in source if label in target]
         unshared = tuple(i for i, label in enumerate(source) if label not in target)
         order = [shared.index(label) for label in target if label in shared]
-        new_axes = [i for i, label in enumerate(target) if label not in shared]
-        spread.append(np.expand_dims(np.transpose(mask.any(unshared), order), new_axes))
+        with_new_axes = tuple(slice(None) if x in shared else None for x in target)
+        spread.append(
+            on_host(mask.any(unshared)).transpose(order)[(..., *with_new_axes)]
+        )
     return union(spread)
 
 
@@ -336,16 +338,20 @@ def _reshaped(mask: Mask | None, before: Shape, after: Shape) -> Mask | None:
         return None
     if mask.size == 1:
         return mask.reshape((1,) * len(after))
-    return compact(np.broadcast_to(mask, before).reshape(after))
+    return compact(_broadcast(mask, before).reshape(after))
 
 
 def _numbers(mask: Mask | None, like: Any) -> Any:
     """A tangent for `like`, with ones where the mask is true."""
     if not is_float(like):
         return np.zeros(like.shape, jax.dtypes.float0)
-    values = False if mask is None else mask
-    return jax.device_put(np.broadcast_to(np.asarray(values, like.dtype), like.shape))
+    values = on_host(False if mask is None else mask).astype(like.dtype)
+    return jax.device_put(_broadcast(values, like.shape))
+
+
+def _broadcast(array: Any, shape: Shape) -> Any:
+    return array.__array_namespace__().broadcast_to(array, shape)
 
 
 def _nonzero(tangent: Any) -> Mask | None:
-    return compact(np.asarray(tangent) != 0) if is_float(tangent) else None
+    return compact(on_host(tangent) != 0) if is_float(tangent) else None

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from steadyjax._find.nan import watch
-from steadyjax._find.nan.bad_entries import Entries, Skipped
+from steadyjax._find.nan.bad_entries import NAN, Entries, Skipped
+from steadyjax._find.nan.lookouts import Alarm, Lookout, lookouts_at
 from steadyjax._find.nan.marks import Marked, marks_of
 from steadyjax._find.nan.skipping import Skipping
-from steadyjax._find.nan.watch import Lookout, Stretch
+from steadyjax._find.nan.watch import Stretch
 from steadyjax._find.trace import compiled
 from steadyjax._find.trace import program as ir
 from steadyjax._find.trace.context import Context
@@ -31,16 +32,16 @@ MOST_GUESSES = 2  # At which iteration matters, before all of a loop's are repla
 class LongLoops:
     def __init__(self, program: ir.Program) -> None:
         every = ir.equations_in(program)
-        self.loops = {
-            x for x in every if compiled.is_long_loop(x, LONG) and _can_watch(x)
-        }
+        self.loops = {x for x in every if compiled.is_long_loop(x, LONG)}
+        self.in_full = {loop for loop in self.loops if not _can_watch(loop)}
         self.lookouts = {
-            op: watch.lookouts_at(op)
+            op: lookouts_at(op)
             for loop in self.loops
             for op in ir.operations_in(*loop.bodies)
         }
         self.seen: set[Lookout] = set()
         self.wanted: dict[ir.Equation, set[int]] = defaultdict(set)
+        self.followed: dict[ir.Equation, frozenset[Lookout]] = defaultdict(frozenset)
         self.stretches: dict[Any, Callable[..., Stretch]] = {}
 
     def includes(self, equation: ir.Equation) -> bool:
@@ -51,7 +52,7 @@ class LongLoops:
     ) -> None:
         """Learn from the replay what is no longer new."""
         for lookout in self.lookouts.get(op, ()):
-            values = outputs if op.name in watch.POLES else inputs
+            values = outputs if lookout.is_on_result else inputs
             records = (marks_of(value).bad for value in values)
             if any(bad and bad.of_kinds(lookout.kinds) for bad in records):
                 self.seen.add(lookout)
@@ -63,7 +64,7 @@ class LongLoops:
             step = entries.bad.step
             assert isinstance(step, Skipped)
             if len(self.wanted[step.loop]) >= MOST_GUESSES:
-                self.loops.discard(step.loop)
+                self.in_full.add(step.loop)
             numbers = np.array(step.numbers)
             if step.is_stack:
                 rows = entries.mask.any(tuple(range(1, entries.mask.ndim)))
@@ -78,25 +79,46 @@ class LongLoops:
         contexts: list[Context],
     ) -> list[list[Marked]]:
         """The lists go by device."""
-        lookouts = [
-            x for op in ir.operations_in(*loop.bodies) for x in self.lookouts[op]
-        ]
-        # Devices can share it, unless it asks which of them is running.
-        indices = contexts[0].device.indices if compiled.collectives_in(loop) else {}
-        if (key := (loop, *indices.values())) not in self.stretches:
-            self.stretches[key] = watch.compiled_stretch(loop, lookouts, contexts)
-
         skipping = Skipping(replay, loop, inputs, contexts)
         length = loop.length if isinstance(loop, ir.Scan) else None
         with replay.progress.counting("iteration", length) as show:
             while True:
-                later = (n for n in self.wanted[loop] if n >= skipping.number)
-                seen = np.array([lookout in self.seen for lookout in lookouts], bool)
-                stretch = partial(self.stretches[key], seen=seen)
-                skipping.skip(stretch, min(later, default=MOST_ITERATIONS), show)
+                if loop not in self.in_full:
+                    later = (n for n in self.wanted[loop] if n >= skipping.number)
+                    stretch = self._stretch(replay, skipping, contexts)
+                    skipping.skip(stretch, min(later, default=MOST_ITERATIONS), show)
                 if not skipping.replay_one():
                     return skipping.results()
                 show(skipping.number)
+
+    def _stretch(
+        self, replay: "Replay", skipping: Skipping, contexts: list[Context]
+    ) -> Callable[..., Stretch]:
+        """The compiled loop, with the alarms that fit what has been replayed."""
+        loop, deciders = skipping.loop, replay.recorder.deciders
+        lookouts = [
+            x for op in ir.operations_in(*loop.bodies) for x in self.lookouts[op]
+        ]
+        deciding = {x for x in lookouts if (x.op.place, NAN in x.kinds) in deciders}
+        if not skipping.has_let_through:  # So far, masks have dropped all of it.
+            self.followed[loop] |= {x for x in deciding if x.can_be_followed}
+        followed = self.followed[loop]
+
+        def alarm(lookout: Lookout) -> Alarm:
+            if lookout not in self.seen:
+                return Alarm.NEW
+            is_in_doubt = lookout in deciding and lookout not in followed
+            return Alarm.DOUBT if is_in_doubt else Alarm.QUIET
+
+        if_not_dropped = Alarm.DOUBT if skipping.has_let_through else Alarm.NEW
+        alarms = np.array([*map(alarm, lookouts), if_not_dropped], np.int32)
+        # Devices can share it, unless it asks which of them is running.
+        indices = contexts[0].device.indices if compiled.collectives_in(loop) else {}
+        if (key := (loop, followed, *indices.values())) not in self.stretches:
+            self.stretches[key] = watch.compiled_stretch(
+                loop, lookouts, followed, contexts
+            )
+        return partial(self.stretches[key], alarms=alarms)
 
 
 def _can_watch(loop: ir.Equation) -> bool:

@@ -19,6 +19,7 @@ from steadyjax._find.nan.lineage import Lineage, descended
 from steadyjax._find.nan.links import Axes, Links, Selection, union
 from steadyjax._find.nan.marks import Applied, Flag, Marked, Marks, marked
 from steadyjax._find.nan.shortcut import is_spoiled
+from steadyjax._find.nan.swallowing import swallowed_by
 from steadyjax._find.trace.places import Place
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Value
@@ -27,7 +28,8 @@ from steadyjax._find.trace.program import Value
 class Recorder:
     def __init__(self) -> None:
         self.replaced: dict[Place, BadEntries] = {}  # The first flag used at each.
-        self.has_decided = False
+        # Where a bad value has decided something, and whether it was NaN.
+        self.deciders: set[tuple[Place, bool]] = set()
 
     def results(self, applied: Applied) -> list[Marked]:
         is_plain = all(size < clues.HUGE for size in applied.sizes)
@@ -39,7 +41,6 @@ class Recorder:
             decided, raised = self._tested(applied)
         else:
             decided, raised = self._decided(applied), flags.passed_on(applied)
-        self.has_decided |= any(decided)
         parts = zip(_bad(applied), decided, raised, *_clues(applied), strict=True)
         return list(map(marked, applied.results, map(Marks._make, parts)))
 
@@ -48,26 +49,34 @@ class Recorder:
     ) -> tuple[list[BadEntries | None], list[Flag | None]]:
         flag = flags.raised(applied)
         if flag and flags.is_of_gradient(flag):
-            return [flag.entries], [None]
+            return [self._as_guard(flag)], [None]
         if flag and flag.test.skips_nan:
             self.replaced.setdefault(flag.test, flag.entries)
         return [None], [flag]
 
     def _decided(self, applied: Applied) -> list[BadEntries | None]:
-        swallowed = decisions.swallowed_by(applied)
+        place, swallowed = applied.equation.place, swallowed_by(applied)
+        inputs = [marks.decided for marks in applied.marks]
+        if any(swallowed) and place.skips_nan:
+            nothing = [None] * len(inputs)
+            if passed_over := decisions.decided(applied, nothing, swallowed)[0]:
+                self.replaced.setdefault(place, passed_over)
+            swallowed = list(nothing)
+        self.deciders |= {
+            (place, entries.include(NAN)) for entries in swallowed if entries
+        }
+
         if applied.equation.name == "select_n" and (flag := applied.marks[0].flag):
             match flags.use_of(flag, applied):
                 case flags.Use.GUARD:
-                    swallowed[0] = flag.entries.entries
+                    swallowed[0] = self._as_guard(flag).entries
                 case flags.Use.REPLACEMENT:
-                    self.replaced.setdefault(applied.equation.place, flag.entries)
-        inputs = [marks.decided for marks in applied.marks]
-        if any(swallowed) and applied.equation.place.skips_nan:
-            nothing = [None] * len(inputs)
-            if passed_over := decisions.decided(applied, nothing, swallowed)[0]:
-                self.replaced.setdefault(applied.equation.place, passed_over)
-            swallowed = list(nothing)
+                    self.replaced.setdefault(place, flag.entries)
         return decisions.decided(applied, inputs, swallowed)
+
+    def _as_guard(self, flag: Flag) -> BadEntries:
+        self.deciders |= {(flag.test, True), (flag.test, False)}
+        return flag.entries
 
 
 def _bad(applied: Applied) -> list[BadEntries | None]:

@@ -44,6 +44,7 @@ class Replay(Evaluator[Marks]):
         self.long_loops = long_loops
         self.progress = progress
         self.recorder = Recorder()
+        self.checked: list[BadEntries] = []  # What went to a check that we don't run.
 
     def outputs(
         self, program: ir.Program, inputs: Sequence[tuple[str, Any]]
@@ -70,6 +71,10 @@ class Replay(Evaluator[Marks]):
         self, op: ir.Operation, inputs: list[Marked], context: Context
     ) -> list[Marked]:
         self.progress.tick()
+        if not op.outputs:
+            self.checked += _records(inputs)
+            self.long_loops.note(op, inputs, [])
+            return []
         operands = arrays_of(inputs)
         try:
             results = all_nan_results(op, inputs) or op.apply(*operands)

@@ -18,8 +18,9 @@ from steadyjax._find.nan.bad_entries import (
     classify,
 )
 from steadyjax._find.nan.lineage import Lineage
+from steadyjax._find.nan.lookouts import Alarm
 from steadyjax._find.nan.marks import Marked, Marks, marked, marks_of
-from steadyjax._find.nan.watch import OUTPUT_KINDS, Alarm, Stretch
+from steadyjax._find.nan.watch import OUTPUT_KINDS, Stretch
 from steadyjax._find.trace import loops
 from steadyjax._find.trace import program as ir
 from steadyjax._find.trace.context import Context
@@ -60,10 +61,16 @@ class Skipping:
         self.inputs = list(map(_plain, inputs))
         self.number = 0  # That of the next iteration.
         self.replayed = 0
+        self.has_decided = False
         self.gaps: list[Gap] = []
         width = len(loop.body.outputs)
         self.held = np.zeros((len(inputs), width, len(OUTPUT_KINDS)), bool)
         self.latest: list[list[BadEntries | None]] = [[None] * width for _ in inputs]
+
+    @property
+    def has_let_through(self) -> bool:
+        """Whether a replayed iteration gave a NaN, or something that one decided."""
+        return self.has_decided or bool(self.held[..., OUTPUT_KINDS.index(NAN)].any())
 
     def replay_one(self) -> bool:
         """Whether there was another iteration."""
@@ -73,6 +80,7 @@ class Skipping:
             return False
         for device, own in enumerate(outputs):
             for i, value in enumerate(own or ()):
+                self.has_decided |= bool(marks_of(value).decided)
                 if bad := marks_of(value).bad:
                     self.held[device, i] |= np.isin(OUTPUT_KINDS, bad.kinds)
                     self.latest[device][i] = bad
@@ -87,7 +95,8 @@ class Skipping:
         first, length = self.number, 1
         carries = [_plain(run.carry) for run in self.runs]
         healed = np.zeros(self.held.shape[:2], bool)
-        has_seen_bad = False
+        inputs = (value for run in self.runs for value in run.inputs)
+        in_doubt = any(marks_of(value).decided for value in inputs)
         while self.number < stop:
             began, end = time.monotonic(), min(self.number + length, stop)
             stacks = [run.stacks for run in self.runs]
@@ -101,7 +110,7 @@ class Skipping:
                 continue
             carries, self.number = state.carries, reached
             healed |= np.asarray(state.healed)
-            has_seen_bad |= alarm == Alarm.SEEN_BEFORE
+            in_doubt |= alarm == Alarm.DOUBT
             show(reached)
             if reached < end:
                 break
@@ -109,10 +118,6 @@ class Skipping:
                 length *= 4
 
         if self.number > first:
-            inputs = (value for run in self.runs for value in run.inputs)
-            in_doubt = any(marks_of(value).decided for value in inputs) or (
-                has_seen_bad and self.replay.recorder.has_decided
-            )
             latest, position = (
                 list(map(list, self.latest)),
                 self.replayed + len(self.gaps),

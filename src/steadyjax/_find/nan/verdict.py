@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steadyjax._chapters import REWRITES
-from steadyjax._find.nan import blame, cures, decisions, faults, wording
+from steadyjax._find.nan import blame, cures, faults, wording
 from steadyjax._find.nan.bad_entries import BadEntries, Kinds, Skipped
 from steadyjax._find.nan.blame import Source
 from steadyjax._find.nan.long_loops import LongLoops
@@ -14,6 +14,7 @@ from steadyjax._find.nan.marks import marks_of
 from steadyjax._find.nan.maxima import with_nans_kept
 from steadyjax._find.nan.replay import Replay, Stopped, decided_in
 from steadyjax._find.nan.report import NanCause, NanReport
+from steadyjax._find.nan.swallowing import can_swallow_infinity, can_swallow_nan
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.report.text import listed
 from steadyjax._find.trace.function import Trace
@@ -42,8 +43,11 @@ def judged(
     trace: Trace, outcome: Outcome, caller: Frame, progress: Progress
 ) -> NanReport:
     try:
-        program = read(trace.jaxpr, with_nans_kept)
-        may_hide = any(map(decisions.can_swallow, operations_in(program)))
+        program = read(trace.jaxpr, with_nans_kept, keeps_checks=bool(outcome.error))
+        may_hide = any(
+            can_swallow_nan(op) or can_swallow_infinity(op)
+            for op in operations_in(program)
+        )
         if not (outcome.bad_results or outcome.error or may_hide):
             notes = () if trace.output_names else ("It returns no arrays to check.",)
             return NanReport((), (), notes, _was_checked=not notes)
@@ -82,6 +86,7 @@ def _look(replay: Replay, program: Program, trace: Trace, outcome: Outcome) -> F
                 bad_results[name] = bad
             if record := decided_in(output):
                 decided.append((name, record))
+        decided += [(ERROR, record) for record in replay.checked]
         del outputs
 
     replay.progress.begin("following back step")

@@ -4,8 +4,7 @@ That is to bring a bad value to an operation or an output where the replay has n
 seen one of its kind.
 """
 
-from collections.abc import Callable, Sequence
-from enum import IntEnum
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,9 @@ import numpy as np
 from jax import lax
 
 from steadyjax._find.nan import decisions, flags
-from steadyjax._find.nan.bad_entries import INFINITE, MINUS_INF, NAN, PLUS_INF
+from steadyjax._find.nan.bad_entries import MINUS_INF, NAN, PLUS_INF
+from steadyjax._find.nan.links import links_of, union
+from steadyjax._find.nan.lookouts import Alarm, Lookout, lookouts_at
 from steadyjax._find.trace import loops
 from steadyjax._find.trace import program as ir
 from steadyjax._find.trace.context import Context
@@ -23,24 +24,10 @@ from steadyjax._find.trace.devices import side_by_side
 from steadyjax._find.trace.evaluator import Evaluator, Run
 from steadyjax._find.trace.function import is_float
 from steadyjax._find.trace.hooks import arrays_of
+from steadyjax._find.trace.places import Place
 from steadyjax._find.trace.program import Value
 
-# Where most bad values begin. One of them may hide among those that an output has.
-POLES = {"div", "exp", "log", "log1p", "pow", "rsqrt", "sqrt"}
 OUTPUT_KINDS = (PLUS_INF, MINUS_INF, NAN)
-
-
-class Alarm(IntEnum):
-    QUIET = 0
-    SEEN_BEFORE = 1
-    NEW = 2
-
-
-class Lookout(NamedTuple):
-    """Bad values to look for at an operation: in its result if it is a pole."""
-
-    op: ir.Operation
-    kinds: tuple[int, ...]
 
 
 class Stretch(NamedTuple):
@@ -53,26 +40,20 @@ class Stretch(NamedTuple):
     healed: Any  # Whether each output of the body has been all finite.
 
 
-def lookouts_at(op: ir.Operation) -> list[Lookout]:
-    if op.name in POLES:
-        return [Lookout(op, (NAN,)), Lookout(op, INFINITE)]
-    if tested := flags.looked_for(op):
-        return [
-            Lookout(op, kinds) for kinds in ((NAN,), INFINITE) if kinds[0] in tested
-        ]
-    return [Lookout(op, (NAN,))] if decisions.can_swallow(op) else []
-
-
 def is_callback(op: ir.Operation) -> bool:
     return op.name.endswith("callback")
 
 
 def compiled_stretch(
-    loop: ir.Scan | ir.While, lookouts: Sequence[Lookout], contexts: list[Context]
+    loop: ir.Scan | ir.While,
+    lookouts: Sequence[Lookout],
+    followed: Collection[Lookout],
+    contexts: list[Context],
 ) -> Callable[..., Stretch]:
     """A function that stops at `stop`, at the end, or just after a new iteration.
 
-    `seen` says which lookouts have seen their kind, and `held` which outputs have.
+    `alarms` has the one that each lookout raises, and last the one for a decision that
+    a `followed` lookout sees and no mask drops. `held` has each output's known kinds.
     """
     inside = [context._replace(is_traced=True) for context in contexts]
 
@@ -83,10 +64,10 @@ def compiled_stretch(
         stacks: list[list[Any]],
         start: Any,
         stop: Any,
-        seen: Any,
+        alarms: Any,
         held: Any,
     ) -> Stretch:
-        watch = _Watch(loop, lookouts, seen)
+        watch = _Watch(loop, lookouts, followed, alarms)
 
         def runs_from(state: Stretch, evaluator: Evaluator[Any]) -> Any:
             for own, context, carry, stack in zip(
@@ -126,58 +107,92 @@ def compiled_stretch(
     return stretch
 
 
+Watched = Value[Any]  # Its tag has the entries that a followed NaN decided.
+
+
 class _Watch(Evaluator[Any]):
     """It keeps the alarm in a `Ref`, which loops and branches at any depth can set."""
 
     def __init__(
-        self, loop: ir.Scan | ir.While, lookouts: Sequence[Lookout], seen: Any
+        self,
+        loop: ir.Scan | ir.While,
+        lookouts: Sequence[Lookout],
+        followed: Collection[Lookout],
+        alarms: Any,
     ) -> None:
         self.alarm = jax.new_ref(jnp.int32(Alarm.QUIET))
-        self.seen = seen
+        self.alarms, self.followed = alarms, followed
         self.numbers = {lookout: number for number, lookout in enumerate(lookouts)}
-        self.pending: list[tuple[int, Any]] = []
+        self.pending: list[tuple[int, Any]] = []  # An alarm, and whether to raise it.
         inner = ir.equations_in(*loop.bodies)
         self.inner_tests = {each.test for each in inner if isinstance(each, ir.While)}
 
     def operation(
-        self, op: ir.Operation, inputs: list[Value[Any]], context: Context
-    ) -> list[Value[Any]]:
+        self, op: ir.Operation, inputs: list[Watched], context: Context
+    ) -> list[Watched]:
         if is_callback(op):  # It may raise, or have effects. The replay will run it.
             self.alarm[...] = jnp.int32(Alarm.NEW)
             return [Value(self.zeros(kind)) for kind in op.result_types]
-        results = super().operation(op, inputs, context)
-        arrays = arrays_of(results if op.name in POLES else inputs)
+        operands, masks = arrays_of(inputs), [value.tag for value in inputs]
+        results = op.apply(*operands)
         for lookout in lookouts_at(op):
-            test = jnp.isnan if NAN in lookout.kinds else jnp.isinf
-            found = [test(x).any() for x in arrays if _may_be_bad(x)]
-            self.pending += [(self.numbers[lookout], each) for each in found]
-        return results
+            test: Any = jnp.isnan if NAN in lookout.kinds else jnp.isinf
+            for i, array in enumerate(results if lookout.is_on_result else operands):
+                if _may_be_bad(array):
+                    self.pending.append((self.numbers[lookout], test(array).any()))
+                    if lookout in self.followed:
+                        masks[i] = union([masks[i], test(array)])
+
+        if flags.looked_for(op) or all(mask is None for mask in masks):
+            return list(map(Value, results))
+        links = decisions.decision_links(op, links_of(op, operands, results))
+        reached = decisions.reached(op, links, operands, masks, masks)
+        return [
+            Value(y, None if mask is None else jnp.broadcast_to(mask, jnp.shape(y)))
+            for y, mask in zip(results, reached, strict=True)
+        ]
 
     def program(
-        self, program: ir.Program, inputs: list[Value[Any]], context: Context
+        self, program: ir.Program, inputs: list[Watched], context: Context
     ) -> Run[Any]:
         results = yield from super().program(program, inputs, context)
         if program in self.inner_tests:  # What a callback didn't give can't end it.
-            self._flush()
-            return [Value(results[0].array & (self.alarm[...] < Alarm.NEW))]
+            (test,) = self._leaving(results)
+            return [Value(test.array & (self.alarm[...] < Alarm.NEW))]
         return results
 
-    def crossing(self, values: list[Value[Any]], place: Any) -> list[Value[Any]]:
-        self._flush()
+    def crossing(self, values: list[Watched], place: Place) -> list[Watched]:
+        return self._leaving(values)
+
+    def chosen(
+        self, flow: Any, choice: Watched, values: list[Watched], context: Context
+    ) -> list[Watched]:
+        self._leaving([choice])
         return values
 
-    def traced(self, flow: ir.Equation, inputs: Any, contexts: list[Context]) -> Any:
-        self._flush()
-        return super().traced(flow, inputs, contexts)
+    def exchange(
+        self, collective: ir.Collective, inputs: list[Watched], context: Context
+    ) -> list[Watched]:
+        return super().exchange(collective, self._leaving(inputs), context)
 
-    def _flush(self) -> None:
+    def splitter(self, whole: Watched, regions: Sequence[Any]) -> Any:
+        return super().splitter(self._leaving([whole])[0], regions)
+
+    def traced(
+        self, flow: ir.Equation, inputs: list[list[Watched]], contexts: list[Context]
+    ) -> list[list[Watched]]:
+        return super().traced(flow, list(map(self._leaving, inputs)), contexts)
+
+    def _leaving(self, values: list[Watched]) -> list[Watched]:
+        """Raise what is pending. A decision can't be followed any further."""
+        masks = (value.tag for value in values)
+        self.pending += [(-1, mask.any()) for mask in masks if mask is not None]
         if self.pending:
             numbers, found = zip(*self.pending, strict=True)
-            is_old = self.seen[np.array(numbers)]
-            levels = jnp.where(is_old, Alarm.SEEN_BEFORE, Alarm.NEW).astype(jnp.int32)
-            level = (levels * jnp.stack(found).astype(jnp.int32)).max()
-            self.alarm[...] = jnp.maximum(self.alarm[...], level)
+            levels = self.alarms[np.array(numbers)] * jnp.stack(found).astype(jnp.int32)
+            self.alarm[...] = jnp.maximum(self.alarm[...], levels.max())
             self.pending = []
+        return list(map(Value, arrays_of(values)))
 
 
 def _may_be_bad(array: Any) -> bool:

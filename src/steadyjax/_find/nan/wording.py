@@ -19,6 +19,7 @@ from steadyjax._find.nan.bad_entries import (
 from steadyjax._find.nan.clues import HUGE, Comparison
 from steadyjax._find.nan.faults import WHERE, Fault, operands_of
 from steadyjax._find.nan.report import NanCause
+from steadyjax._find.nan.swallowing import CLIPS, DIVISIONS
 from steadyjax._find.report.text import called_by
 from steadyjax._find.trace.places import Frame, Place
 from steadyjax._find.trace.program import Operation
@@ -49,8 +50,8 @@ def cause(
     if replaced:
         details["replaced"] = _line_of(replaced, _inside_of(replaced).lstrip(", "))
     else:
-        details["swallowed"] = _swallowed(fault)
         details["then"] = _then(fault, frame)
+        details["swallowed"] = _swallowed(fault)
         details["usual cure"] = cures.for_fault(fault)
     return NanCause(
         file=frame.file,
@@ -170,6 +171,10 @@ def _swallowed(fault: Fault) -> list[str]:
         what = "a test finds it, and what is returned depends on that"
     elif step.name == "convert_element_type":
         what = "it is cast to an integer"
+    elif step.name in CLIPS:
+        what = f"it is clipped by {step.name}"
+    elif step.name in DIVISIONS:
+        what = f"it makes {step.name} give 0"
     else:
         what = f"it decides {step.name}"
     return _line_of(step.place, what + _inside(step))

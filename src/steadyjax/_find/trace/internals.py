@@ -23,6 +23,7 @@ CUSTOM_VJP_CALL = "custom_vjp.__call__"
 BACKWARD_RULE_CALL = "_flatten_bwd"  # It is in a traceback from JAX 0.12.2.
 # The jitted functions of `jax.numpy` that pass over a NaN on purpose.
 SKIPS_NAN = re.compile(r"_?nan|fmax$|fmin$")
+PRINT = "debug_print"
 CALLBACK_LOG = "jax._src.callback"
 
 # A name stack is such as "transpose(jvp(encoder))/attention".

@@ -17,17 +17,21 @@ from steadyjax._find.trace.slopes import Slopes
 Rewrite = Callable[[Sequence[ir.Equation]], Iterator[ir.Equation]]
 
 
-def read(jaxpr: Any, rewrite: Rewrite = iter) -> ir.Program:
-    """`rewrite` is given the equations of this program, and of each one inside it."""
-    return _Reader(rewrite, Slopes(jaxpr)).program(
-        internals.lowered(jaxpr), None, False
-    )
+def read(jaxpr: Any, rewrite: Rewrite = iter, keeps_checks: bool = False) -> ir.Program:
+    """`rewrite` is given the equations of this program, and of each one inside it.
+
+    An equation with no result is never run. With `keeps_checks`, one that isn't a print
+    stays as an operation that does nothing, since it may have raised an error.
+    """
+    reader = _Reader(rewrite, Slopes(jaxpr), keeps_checks)
+    return reader.program(internals.lowered(jaxpr), None, False)
 
 
 class _Reader:
-    def __init__(self, rewrite: Rewrite, slopes: Slopes) -> None:
+    def __init__(self, rewrite: Rewrite, slopes: Slopes, keeps_checks: bool) -> None:
         self.rewrite = rewrite
         self.slopes = slopes
+        self.keeps_checks = keeps_checks
         self.origins: dict[Any, Origin] = {}  # A jaxpr may be read more than once.
 
     def program(
@@ -37,7 +41,8 @@ class _Reader:
         converted = [
             self.equation(eqn, Place(self.origin(eqn, jaxpr, in_jax_numerics), outer))
             for eqn in jaxpr.eqns
-            if eqn.outvars  # One without is a print, or the like.
+            if eqn.outvars
+            or (self.keeps_checks and eqn.primitive.name != internals.PRINT)
         ]
         equations = tuple(self.rewrite(converted))
         outputs = tuple(map(_atom, jaxpr.outvars))
@@ -77,6 +82,8 @@ class _Reader:
 
         plain_name = internals.PLAIN_COLLECTIVES.get(name, name)
         head = _head(plain_name, eqn.invars, eqn.outvars, place)
+        if not eqn.outvars:
+            return ir.Operation("check", *head[1:], None, {}, lambda *_: [], True)
         if has(name, Trait.IDENTITY):
             return ir.Identity(*head)
         if name == "cond":

@@ -1,0 +1,95 @@
+"""Which operations make something finite of a bad value, and when that is a fault.
+
+It always is for a NaN. An infinity is an ordinary number to a comparison or a sigmoid,
+so one counts only where it is known to give a wrong answer or to hide one.
+"""
+
+import jax.numpy as jnp
+
+from steadyjax._find.nan.bad_entries import (
+    INFINITE,
+    NAN,
+    PLUS_INF,
+    BadEntries,
+    Entries,
+)
+from steadyjax._find.nan.lineage import Lineage, Stage
+from steadyjax._find.nan.marks import Applied
+from steadyjax._find.trace.primitives import Trait, has
+from steadyjax._find.trace.program import Equation, Operation
+
+INEQUALITIES = {"lt", "le", "gt", "ge"}
+CLIPS = {"clamp", "max", "min", "sign"}
+DIVISIONS = {"div", "rsqrt"}
+# On a CPU, some versions of XLA pass over a NaN in a long row.
+EXTREMES = {"reduce_max", "reduce_min"}
+
+
+def can_swallow_nan(equation: Equation) -> bool:
+    """Whether a NaN may go in, change the results, and not come out."""
+    return _takes_floats(equation) and (
+        not any(map(_is_float, equation.result_types))
+        or equation.name in EXTREMES
+        or orders(equation)
+        or (isinstance(equation, Operation) and equation.is_opaque)
+    )
+
+
+def can_swallow_infinity(equation: Equation) -> bool:
+    if equation.name in CLIPS and equation.place.is_differentiated:
+        return False
+    names = INEQUALITIES | CLIPS | DIVISIONS | {"argmax"}
+    return equation.name in names and _takes_floats(equation)
+
+
+def orders(equation: Equation) -> bool:
+    return has(equation.name, Trait.ORDERS) or equation.name == "approx_top_k"
+
+
+def swallowed_by(applied: Applied) -> list[Entries | None]:
+    """For each operand, the bad entries that decide something here."""
+    equation = applied.equation
+
+    def deciding(bad: BadEntries | None) -> Entries | None:
+        # A sampler or a line search may compare a NaN of its own, on purpose.
+        if not bad or bad.lineage.made_in == equation.place.framework_call:
+            return None
+        kinds = [NAN] if can_swallow_nan(equation) else []
+        if can_swallow_infinity(equation) and not bad.lineage.is_given:
+            kinds += _infinities_that_count(equation, bad.lineage)
+        return bad.of_kinds(kinds) if kinds else None
+
+    keys = _keys(equation)
+    return [deciding(m.bad) if i in keys else None for i, m in enumerate(applied.marks)]
+
+
+def _infinities_that_count(equation: Equation, lineage: Lineage) -> tuple[int, ...]:
+    name, place = equation.name, equation.place
+    if name in DIVISIONS:  # A norm overflows, and all that it divides becomes 0.
+        return (PLUS_INF,) if lineage.is_overflow and lineage.is_summed else ()
+    if name == "argmax":  # Scores that differed are now tied.
+        return (PLUS_INF,) if lineage.is_overflow else ()
+    if lineage.stage_at(place) == Stage.GRADIENT and not place.is_differentiated:
+        return INFINITE  # It is clipped, or tested against a limit.
+    if name in INEQUALITIES and lineage.stands_for_nan:
+        return INFINITE  # A solver makes a NaN error infinite, to reject the step.
+    is_guard = name in INEQUALITIES and equation.result_types[0].size == 1
+    return (PLUS_INF,) if is_guard and lineage.is_summed else ()
+
+
+def _keys(equation: Equation) -> range:
+    """The operands that it looks at. A sort only moves the others."""
+    if isinstance(equation, Operation) and equation.name == "sort":
+        return range(equation.params["num_keys"])
+    skips_first = equation.name == "div" or equation.name.startswith("select_and_")
+    return range(skips_first, len(equation.inputs))
+
+
+def _takes_floats(equation: Equation) -> bool:
+    is_operation = isinstance(equation, Operation)
+    return is_operation and any(map(_is_float, equation.operand_types))
+
+
+def _is_float(kind: object) -> bool:
+    dtype = getattr(kind, "dtype", None)
+    return dtype is not None and bool(jnp.issubdtype(dtype, jnp.inexact))
