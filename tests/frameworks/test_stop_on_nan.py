@@ -99,3 +99,23 @@ def test_an_equinox_model_with_functions_among_its_leaves(donate):
 
     error = assert_stops_at_the_padding(step, start)
     assert jnp.isfinite(error.inputs[0][0](jnp.int32(1))).all()
+
+
+@pytest.mark.parametrize("has_nan", [True, False])
+def test_equinox_s_error_is_explained_only_if_a_nan_is_behind_it(has_nan):
+    @stop_on_nan
+    @eqx.filter_jit(donate="all")
+    def step(w):
+        root = jnp.sqrt(w if has_nan else abs(w) - 0.25)  # guilty
+        is_bad = jnp.isnan(root) | (False if has_nan else w < 0)
+        return w - 1, eqx.error_if(root, is_bad, "no root")
+
+    w = jnp.float32(1.5)
+    with pytest.raises(NanError if has_nan else eqx.EquinoxRuntimeError) as caught:
+        for _ in range(5):
+            w, _ = step(w)
+    assert "no root" in str(caught.value)
+    if has_nan:
+        error = pickle.loads(pickle.dumps(caught.value))
+        assert (error.number, *error.inputs) == (2, -0.5)
+        assert error.report.causes[0].source.endswith("# guilty")

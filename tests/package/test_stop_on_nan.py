@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import io_callback
 from jax.sharding import AxisType
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
@@ -141,6 +142,8 @@ def test_a_method_and_a_step_that_is_wrapped_twice():
     assert (Trainer.step.__name__, Trainer.step.__doc__) == ("step", "One step.")
     assert not isinstance(Trainer.step.__wrapped__, type(Trainer.step))
     assert stop_on_nan(donating).lower(start(), GOOD).as_text()
+    for bound in Trainer().step, partial(Trainer.step, None):
+        assert find_nan(bound)(start(), BAD).causes[0].source.endswith("# guilty")
 
 
 def test_a_step_that_changes_its_argument():
@@ -288,6 +291,69 @@ def test_a_state_that_starts_in_numpy_is_kept_once_it_is_donated():
     assert_same(error.inputs[0], run(donating, start(), [GOOD]))
 
 
+# Errors at run time.
+
+CALLBACK_ERRORS = jax.errors.JaxRuntimeError, ValueError  # On a first call, or later.
+
+
+def checked(test, error=ValueError):
+    """A donating step that raises as `equinox.error_if` does."""
+
+    def check(value):
+        if test(np.asarray(value)):
+            raise error("the solver gave up")
+        return value
+
+    @jax.jit(donate_argnums=0)
+    def step(state, x):
+        state, value = train(state, x)
+        return state, jax.pure_callback(check, value, value)
+
+    return stop_on_nan(step)
+
+
+def test_an_error_with_a_nan_behind_it_gives_the_cause_and_the_inputs():
+    error = stopped(run, checked(np.isnan), start(), [GOOD, GOOD, BAD])
+    assert_blames_the_line(error)
+    assert error.number == 2 and "the solver gave up" in str(error)
+    assert "the solver gave up" in str(error.__cause__)
+    assert_same(error.inputs, (run(donating, start(), [GOOD] * 2), BAD))
+    assert pickle.loads(pickle.dumps(error)).report.causes == error.report.causes
+
+
+def test_an_error_with_no_nan_behind_it_is_unchanged():
+    step = checked(lambda value: value > 50)
+    with pytest.raises(CALLBACK_ERRORS, match="gave up") as caught:
+        run(step, start(), [GOOD, 100 * GOOD])
+    assert caught.value.__cause__ is None
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        KeyError("x"),
+        RuntimeError("the disk is full"),
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"),
+        KeyboardInterrupt(),
+    ],
+    ids=repr,
+)
+def test_any_other_error_costs_no_replay(error, replays):
+    def step(state, x):
+        train(state, x)
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        stop_on_nan(step)(start(), BAD)
+    assert caught.value is error and not replays
+
+
+def test_an_interrupt_in_a_callback_costs_no_replay(replays):
+    with pytest.raises(CALLBACK_ERRORS, match="KeyboardInterrupt"):
+        checked(np.isnan, KeyboardInterrupt)(start(), BAD)
+    assert not replays
+
+
 # Several devices.
 
 
@@ -391,6 +457,14 @@ MASKS = {  # How to draw the argument, and how the step makes a mask of it.
         lambda tokens: tokens != 50_256,
     ),
     "lengths": (lengths, lambda n: jnp.arange(6) < n[:, None]),
+    "top-k": (
+        lambda rng: rng.random((3, 6), np.float32),
+        lambda x: x >= jax.lax.top_k(x, 2)[0][:, -1:],
+    ),
+    "a Python counter": (
+        lambda rng: int(rng.integers(6000)),
+        lambda n: jnp.arange(6) != n % 6,
+    ),
 }
 
 
@@ -410,7 +484,7 @@ def test_a_mask_is_learnt_and_hides_no_fault(name, replays):
     scores = np.full((3, 6), 0.5, np.float32)
     for _ in range(30):
         assert np.isinf(step(scores, draw(rng))).any()
-    assert len(replays) <= 2
+    assert len(replays) == 1
 
     # An entry that earlier calls have masked, unless the mask is fixed.
     source = draw(rng)
@@ -420,15 +494,113 @@ def test_a_mask_is_learnt_and_hides_no_fault(name, replays):
         assert_blames_the_line(stopped(step, scores, source))
 
 
-def test_a_mask_that_cannot_be_learnt_is_replayed_with_a_warning(monkeypatch):
+def moving_mask(number):
+    return np.roll([True, True, False, True], number)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_moving_masks_in_a_donating_step_of_several_layers(dtype, replays):
+    causal = np.where(np.tri(4), 0, -inf).astype(dtype)
+
+    @jax.checkpoint
+    def layer(x, w):
+        return jax.nn.softmax(x @ w + causal), None
+
+    @stop_on_nan
+    @jax.jit(donate_argnums=(0, 1), static_argnums=2)
+    def step(w, bias, k, rate):
+        def policy(w):
+            x, _ = jax.lax.scan(layer, jnp.eye(4, dtype=dtype), w)
+            logits = jnp.where(jnp.arange(4) < k, x + bias, -inf) / 0.5
+            log_probs = jax.nn.log_softmax(logits.astype("float32"))
+            return jnp.exp(log_probs)[:, 0].sum(), log_probs
+
+        grad, log_probs = jax.grad(policy, has_aux=True)(w)
+        return w - rate * grad, log_probs, bias
+
+    w = jnp.ones((3, 4, 4), dtype)
+    for number in range(6):
+        bias = jnp.where(moving_mask(number), 0, -inf).astype(dtype)
+        w, *_ = step(w, bias, 3, 0.1 / (1 + number))
+    assert len(replays) == 1
+
+
+@two_devices
+@pytest.mark.parametrize("kind", ["pmap", AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_moving_mask_on_several_devices(kind, replays):
+    def masked(x, bias):
+        logits = jnp.log(x)  # guilty
+        return jax.nn.log_softmax(jnp.where(x < 2, logits + bias, -inf))
+
+    step, place = stop_on_nan(jax.pmap(masked)), jnp.asarray
+    if kind != "pmap":
+        split = jax.NamedSharding(jax.make_mesh((2,), ("i",), (kind,)), jax.P("i"))
+        step, place = (
+            stop_on_nan(jax.jit(masked)),
+            partial(jax.device_put, device=split),
+        )
+    bias = place(GOOD * np.float32([0, 0, 0, -inf]))
+    for number in range(4):
+        step(place(GOOD * (2 - moving_mask(number).astype(np.float32))), bias)
+    assert len(replays) == 1
+    assert_blames_the_line(stopped(step, place(GOOD * moving_mask(0)), bias))
+
+
+@pytest.mark.parametrize("placeholder", ["constant", "argument"])
+def test_a_computed_infinity_is_seen_where_a_given_one_was(placeholder):
+    @stop_on_nan
+    @jax.jit
+    def step(last, x, is_due):
+        perplexity = jnp.exp(x)  # guilty
+        return jnp.where(is_due, perplexity, last if placeholder == "argument" else inf)
+
+    for _ in range(2):
+        step(inf, 100.0, False)
+    assert_blames_the_line(stopped(step, inf, 100.0, True))
+
+
+def test_following_a_mask_repeats_no_print_and_no_python(replays):
+    printed, traces = [], []
+
+    @jax.jit
+    def masked(x):
+        jax.debug.callback(printed.append, x[0])
+        return jnp.where(x > 0, x, -inf)
+
+    step = stop_on_nan(lambda x: traces.append(1) or masked(x))
+    for number in range(5):
+        jax.effects_barrier()
+        printed.clear(), traces.clear()
+        step(moving_mask(number).astype(np.float32))
+    jax.effects_barrier()
+    assert len(printed) == len(traces) == len(replays) == 1
+
+
+def test_a_mask_that_cannot_be_followed_is_replayed_only_if_it_moves(
+    monkeypatch, replays
+):
     monkeypatch.setattr(_stop, "MANY_REPLAYS", 3)
-    step = masked_log_probs(lambda n: jnp.arange(6) != n // 10)
-    scores = np.full(6, 0.5, np.float32)
+    effects = []
+
+    @stop_on_nan
+    @jax.jit
+    def step(x):
+        x = io_callback(lambda x: effects.append(1) or x, x, x)
+        return jnp.where(x > 0, x, -inf)
+
+    for _ in range(3):
+        effects.clear()
+        step(moving_mask(0).astype(np.float32))
+    assert len(effects) == len(replays) == 1
     with pytest.warns(UserWarning, match="keep moving"):
-        for n in 10, 20, 30:
-            step(scores, jnp.int32(n))
-    scores[1] = 0
-    assert_blames_the_line(stopped(step, scores, jnp.int32(30)))
+        for number in 1, 2:
+            step(moving_mask(number).astype(np.float32))
+
+
+def test_a_step_that_logs_may_have_its_best_loss_reset():
+    step = stop_on_nan(lambda best, x: float(min(best, x) if x < 1 else best))
+    for _ in range(2):
+        assert step(step(inf, jnp.float32(2)), jnp.float32(0)) == 0
 
 
 def test_a_step_that_logs_may_return_a_mask_but_not_an_infinite_loss():

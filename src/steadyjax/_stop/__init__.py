@@ -1,8 +1,9 @@
 """`stop_on_nan`.
 
 Before a `call`, it copies what `donation` expects the step to delete. After it, one sum
-of each result shows if any is bad. `infinities` knows those that are meant, and
-`history` and `guards` know a step that was skipped. Anything else goes to `find_nan`.
+of each result shows if any is bad. `infinities` knows those that are meant, with the
+help of `stand_ins`, and `history` and `guards` know a step that was skipped. Anything
+else goes to `find_nan`.
 """
 
 import functools
@@ -10,24 +11,26 @@ import itertools
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from steadyjax._find.nan import find_nan
 from steadyjax._find.nan.report import NanReport
 from steadyjax._find.report.text import paragraph
+from steadyjax._find.trace.function import Wrapper, unbound
 from steadyjax._stop import guards
 from steadyjax._stop.arrays import Copier
-from steadyjax._stop.call import Call, Results, unbound
+from steadyjax._stop.call import Arguments, Call, Infinity, Results
 from steadyjax._stop.donation import Donations
-from steadyjax._stop.error import NanError
+from steadyjax._stop.error import NanError, is_failed_check
 from steadyjax._stop.history import History, weights
-from steadyjax._stop.infinities import MeantInfinities, are_plainly_meant
+from steadyjax._stop.infinities import MeantInfinities, not_in_arguments
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 
 MANY_REPLAYS = 10
 BAD_RESULT = "gave a NaN or an infinity"
+RAISED = "raised an error, with a NaN or an infinity behind it"
 STUCK = "left its LossScale stuck: steps keep failing at the smallest scale"
 NOT_AGAIN = (
     "The fault didn't recur when the call was replayed. So the step depends on more "
@@ -36,7 +39,7 @@ NOT_AGAIN = (
 )
 SLOW = (
     "stop_on_nan has replayed {count} healthy calls, because the infinities in {name} "
-    "keep moving. That is slow. Pass their mask as an argument, or return a finite "
+    "keep moving, and it can't follow them compiled. That is slow. Return a finite "
     "number in their place."
 )
 NOT_KEPT = (
@@ -50,8 +53,9 @@ def stop_on_nan(step: Callable[Parameters, Returned]) -> Callable[Parameters, Re
 
     It raises a :class:`NanError` when a call returns a NaN or an infinity that
     :func:`find_nan` counts, or stores one in an argument as Flax NNX does. It also
-    raises when a :class:`LossScale` is stuck. A mask's ``-inf``, a best loss so far and
-    an occasional skipped step don't stop the run.
+    raises when a :class:`LossScale` is stuck, or when a NaN is behind an error at run
+    time, such as diffrax's. A mask's ``-inf``, a best loss so far and an occasional
+    skipped step don't stop the run.
 
     Each call waits for its results and reads them once. What the step donates is copied
     first, so that the error can give it back.
@@ -93,29 +97,19 @@ def stop_on_nan(step: Callable[Parameters, Returned]) -> Callable[Parameters, Re
     return WatchedStep(step.__wrapped__ if isinstance(step, WatchedStep) else step)
 
 
-class Outcome(NamedTuple):
-    number: int
-    call: Call
-    results: Results
-    bad: set[int]  # The results with a NaN, or an infinity that wasn't expected.
-
-
-class WatchedStep:
+class WatchedStep(Wrapper):
     """A step, and what its calls have shown so far."""
-
-    __wrapped__: Callable[..., Any]
-    stops_on_nan = True
 
     def __init__(self, step: Callable[..., Any]) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._function, self._bound = unbound(step)
+        self._function, self._bound, self._bound_kwargs = unbound(step)
         self._numbers = itertools.count()
         self._replays = itertools.count(1)
         self._copier = Copier()
         self._donations = Donations()
         self._history = History()
         self._meant = MeantInfinities()
-        self._skipped: Outcome | None = None  # The last call, if it was.
+        self._skipped: Results | None = None  # The last call, if it was.
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -126,80 +120,94 @@ class WatchedStep:
         return getattr(self.__wrapped__, name)  # Such as `lower`.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self._function, self._bound._replace(args=args, kwargs=kwargs))
+        arguments = Arguments(self._bound, args, kwargs, self._bound_kwargs)
+        call = Call(self._function, arguments, next(self._numbers))
         skipped, self._skipped = self._skipped, None
         if skipped:  # Only now do we see which of its results were the state.
             self._require_clean(skipped, self._history.passed_back(call))
             del skipped
 
-        number = next(self._numbers)
         call.keep(self._donations.expected(call), self._copier)
-        returned = self.__wrapped__(*args, **kwargs)
+        try:
+            returned = self.__wrapped__(*args, **kwargs)
+            results = Results(call, returned)  # The device's error may come only now.
+        except Exception as error:
+            report = _replay(call, raised=True) if is_failed_check(error) else None
+            if isinstance(report, NanReport) and report.error and report.causes:
+                raise self._error(call, report, RAISED) from error
+            raise
         self._donations.observe(call)
-        results = Results(call, returned)
-        bad = results.nans | self._meant.unexplained(call, results)
-        self._check(Outcome(number, call, results, bad))
+        self._check(results)
         return returned
 
-    def _check(self, outcome: Outcome) -> None:
-        _, call, results, bad = outcome
+    def _check(self, results: Results) -> None:
+        call = results.call
         if any(map(guards.is_stuck, results.guards)):
-            raise self._error(outcome, _replay(call), STUCK)
+            self._stop(results, _replay(call), STUCK)
 
-        is_skipped = bool(bad) and self._history.was_skipped(call, results)
+        new = self._meant.unexplained(results)
+        is_skipped = bool(results.nans or new) and self._history.was_skipped(results)
         if is_skipped:
-            self._require_clean(outcome, self._history.state(call, results))
-            self._skipped = outcome
+            self._require_clean(results, self._history.state(results))
+            self._skipped = results
         elif results.nans:
-            raise self._error(outcome, _replay(call))
-        elif bad:
-            self._require_meant(outcome)
+            self._stop(results, _replay(call))
+        # To run a plain function again may repeat its effects, such as drawing a batch.
+        elif new and (call.is_compiled or new & self._not_in_arguments(results)):
+            self._require_meant(new, results)
         self._history.record(results, is_skipped)
 
-    def _require_clean(self, skipped: Outcome, state: set[int]) -> None:
+    def _require_clean(self, skipped: Results, state: set[int]) -> None:
         """A skipped step's metrics may be bad, but its state must not be."""
-        _, call, results, bad = skipped
-        spoiled = bad & state & weights(results)
-        if not are_plainly_meant(spoiled, call, results):
-            raise self._error(skipped, _replay(call))
+        state = state & weights(skipped)
+        new = {x for x in self._meant.unexplained(skipped) if x.position in state}
+        if state & skipped.nans or not self._look_meant(new, skipped):
+            self._stop(skipped, _replay(skipped.call))
 
-    def _require_meant(self, outcome: Outcome) -> None:
-        """Raise, unless the infinities are meant. Then learn where to expect them."""
-        _, call, results, bad = outcome
-        # A scalar that was finite is no best loss so far, though an argument is inf.
-        look_meant = not bad & self._history.finite_scalars(results) and (
-            are_plainly_meant(bad, call, results)
-        )
-        # To run a plain function again may repeat its effects, such as drawing a batch.
-        if call.is_compiled or not look_meant:
-            report = _replay(call)
-            if not (
-                look_meant if isinstance(report, str) else _clears(report, outcome)
-            ):
-                raise self._error(outcome, report)
-            if next(self._replays) == MANY_REPLAYS:
-                advice = SLOW.format(count=MANY_REPLAYS, name=results.names(bad)[0])
-                warnings.warn(advice, stacklevel=4)
-        self._meant.learn(call, results)
+    def _require_meant(self, new: set[Infinity], results: Results) -> None:
+        report = _replay(results.call)
+        if isinstance(report, str):
+            is_meant = self._look_meant(new, results)
+        else:  # A report is also clean if the infinities weren't there the second time.
+            is_meant = (
+                not report.spoiled and new <= results.call.again().infinities.keys()
+            )
+        if not is_meant:
+            self._stop(results, report)
+        self._meant.learn(new, results)
+        if next(self._replays) == MANY_REPLAYS:
+            advice = SLOW.format(count=MANY_REPLAYS, name=results.names(new)[0])
+            warnings.warn(advice, stacklevel=4)
 
-    def _error(
-        self, outcome: Outcome, report: NanReport | str, event: str = BAD_RESULT
-    ) -> NanError:
-        number, call, results, bad = outcome
-        self._copier = Copier()  # The last copies are the user's now.
+    def _look_meant(self, infinities: set[Infinity], results: Results) -> bool:
+        """The best answer without a replay."""
+        rest = infinities and infinities & self._not_in_arguments(results)
+        return rest == self._meant.stand_ins.given(rest, results)
+
+    def _not_in_arguments(self, results: Results) -> set[Infinity]:
+        return not_in_arguments(results, self._history.losses(results))
+
+    def _stop(
+        self, results: Results, report: NanReport | str, event: str = BAD_RESULT
+    ) -> NoReturn:
         if isinstance(report, str) or report.ok:
             note = report if isinstance(report, str) else NOT_AGAIN
-            report = NanReport((), results.names(bad) or ("a skipped step",), (note,))
+            names = results.names(self._not_in_arguments(results))
+            report = NanReport((), names or ("a skipped step",), (note,))
+        raise self._error(results.call, report, event)
+
+    def _error(self, call: Call, report: NanReport, event: str) -> NanError:
+        self._copier = Copier()  # The last copies are the user's now.
         message = (
-            f"Call {number:,} of the step (counting from 0) {event}. The error's "
+            f"Call {call.number:,} of the step (counting from 0) {event}. The error's "
             "`inputs` are its arguments, as they were before it."
         )
         message = f"{paragraph(message)}\n\n{report}"
         before = call.before()
-        return NanError(message, report, number, before.args, before.kwargs)
+        return NanError(message, report, call.number, before.args, before.kwargs)
 
 
-def _replay(call: Call) -> NanReport | str:
+def _replay(call: Call, raised: bool = False) -> NanReport | str:
     """The report of `find_nan`, or why there is none."""
     if not call.is_whole:
         return NOT_KEPT
@@ -207,16 +215,9 @@ def _replay(call: Call) -> NanReport | str:
     try:
         with warnings.catch_warnings(action="ignore"):  # The call has given its own.
             report = find_nan(before.bind(call.function))(*before.args, **before.kwargs)
-        if report.error:  # The call itself raised nothing. Memory may have run out.
+        if report.error and not raised:  # Memory may have run out.
             raise report.error
     except Exception as error:  # Whatever it is, the user must still get the inputs.
         reason = str(error).partition("\n\n")[0]
         return f"The step couldn't be replayed. {type(error).__name__}: {reason}"
     return report
-
-
-def _clears(report: NanReport, outcome: Outcome) -> bool:
-    """A report is also clean if the infinities weren't there the second time."""
-    return not report.spoiled and (
-        outcome.call.again().infinities.keys() >= outcome.results.infinities.keys()
-    )

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
 from typing import Any
 
 import jax
@@ -12,18 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
-
-
-def is_float(leaf: Any) -> bool:
-    """Whether this is a number or an array that could hold a NaN."""
-    if isinstance(leaf, Array | np.ndarray | np.generic):
-        return _is_inexact(leaf.dtype)
-    return isinstance(leaf, float | complex)
-
-
-@cache
-def _is_inexact(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def is_scalar(leaf: Any) -> bool:
@@ -37,7 +24,9 @@ def layout(leaf: Any) -> int:
     """A hash of what `jit` knows of a leaf, less a number, which may keep changing."""
     if isinstance(leaf, Array):
         return hash((leaf.shape, leaf.dtype, leaf.sharding))
-    return leaf if isinstance(leaf, bool) else -1
+    if isinstance(leaf, np.ndarray):
+        return hash((leaf.shape, leaf.dtype))
+    return hash(leaf if isinstance(leaf, bool) else type(leaf))
 
 
 def on_host(leaf: Any) -> NDArray[Any]:
@@ -61,7 +50,7 @@ def totals(floats: dict[int, Any]) -> dict[int, float]:
             arrays[position] = leaf
         else:
             sums[position] = 0.0 if np.isfinite(leaf).all() else math.nan
-    with _plain_settings():
+    with jax.set_mesh(None), plain_settings():
         for group in _by_devices(arrays.items()):
             found = _totals([arrays[position] for position in group])
             sums.update(zip(group, np.asarray(found).tolist(), strict=True))
@@ -99,7 +88,7 @@ class Copier:
         self.layouts = layouts
 
         copies = list(arrays)
-        with _plain_settings():
+        with jax.set_mesh(None), plain_settings():
             for group, old in spare:
                 new = [arrays[position] for position in group]
                 if old and not _is_offloaded(new[0]):
@@ -140,10 +129,9 @@ def _is_offloaded(x: Array) -> bool:
 
 
 @contextlib.contextmanager
-def _plain_settings() -> Iterator[None]:
-    """The user's mesh, checks and guards are for the step, and not for these calls."""
+def plain_settings() -> Iterator[None]:
+    """The user's checks and guards are for the step, and not for these calls."""
     with (
-        jax.set_mesh(None),
         jax.debug_nans(False),
         jax.debug_infs(False),
         jax.disable_jit(False),

@@ -1,16 +1,17 @@
 """One call of a step: its arguments as they were before it, and what came of it."""
 
-import inspect
 import math
-import operator
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import keystr
+from numpy.typing import NDArray
 
+from steadyjax._find.trace.function import is_float
+from steadyjax._find.trace.leak_guard import protected
 from steadyjax._flax import tied_like
 from steadyjax._stop import arrays, guards
 
@@ -36,32 +37,20 @@ class Arguments(NamedTuple):
         return self.bind(function)(*self.args, **self.kwargs)
 
 
-def unbound(step: Callable[..., Any]) -> tuple[Callable[..., Any], Arguments]:
-    """The function at the heart of a step, and what is bound to it."""
-    bound: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = {}
-    while isinstance(step, partial):
-        bound = (*step.args, *bound)
-        keywords = step.keywords | keywords
-        step = step.func
-    if inspect.ismethod(step):
-        bound = (step.__self__, *bound)
-        step = step.__func__
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(step)):
-        bound = (step, *bound)
-        step = operator.call
-    return step, Arguments(bound, (), {}, keywords)
-
-
 class Call:
     """A call that is about to be made, or has been."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Arguments, number: int
+    ) -> None:
         self.function = function
+        self.number = number
         self.arguments = arguments  # The step may delete these, or change them.
         self.given, self.structure = jax.tree.flatten(arguments)
         _require_values(self.given)
         self.layouts = list(map(arrays.layout, self.given))
+        # An array that has to move to other devices isn't donated, so shardings count.
+        self.kind = hash(self.structure), *self.layouts
         self.kept = _read(self.given)  # The same leaves, safe from the step.
 
     def keep(self, positions: list[int], copy: arrays.Copier) -> None:
@@ -76,7 +65,7 @@ class Call:
         return rebuilt
 
     def deleted(self) -> list[int]:
-        return [position for position, x in enumerate(self.given) if _is_deleted(x)]
+        return [position for position, x in enumerate(self.given) if is_deleted(x)]
 
     @property
     def is_compiled(self) -> bool:
@@ -88,7 +77,7 @@ class Call:
 
     @property
     def is_whole(self) -> bool:
-        return not any(map(_is_deleted, self.kept))
+        return not any(map(is_deleted, self.kept))
 
     def before(self) -> Arguments:
         """The arguments as they were, in new containers."""
@@ -98,6 +87,27 @@ class Call:
         ]
         return self.with_leaves(leaves)
 
+    @cached_property
+    def infinite(self) -> list[int]:
+        """The positions of the leaves that may have held an infinity."""
+        totals = arrays.totals(_floats(self.kept))
+        return [i for i, total in totals.items() if not math.isfinite(total)]
+
+    def trace(self, inputs: Sequence[int], outputs: Sequence[int] = ()) -> Any:
+        """A jaxpr, from the leaves at these positions to the results at those."""
+
+        def flat_step(*tracers: Any) -> list[Any]:
+            leaves = list(self.given)
+            for position, tracer in zip(inputs, tracers, strict=True):
+                leaves[position] = tracer
+            arguments = self.with_leaves(leaves)
+            returned = jax.tree.map(_opened, arguments.apply(self.function))
+            results = jax.tree.leaves((returned, arguments))
+            return [results[position] for position in outputs]
+
+        with protected([] if self.is_compiled else [self.function, *self.given]):
+            return jax.make_jaxpr(flat_step)(*(self.kept[i] for i in inputs))
+
     def again(self) -> "Results":
         """What the step gives for copies of the same arguments."""
 
@@ -105,8 +115,13 @@ class Call:
             return x.copy() if isinstance(x, jax.Array | np.ndarray) else x
 
         arguments = tied_like(self.arguments, jax.tree.map(copied, self.before()))
-        call = Call(self.function, arguments)
+        call = Call(self.function, arguments, self.number)
         return Results(call, arguments.apply(self.function))
+
+
+class Infinity(NamedTuple):
+    position: int  # Of the result that holds it.
+    value: float
 
 
 class Results:
@@ -116,11 +131,12 @@ class Results:
     """
 
     def __init__(self, call: Call, returned: Any) -> None:
-        self.trees = returned, call.arguments
+        self.call = call
         leaves, self.guards = guards.leaves_and_guards(returned)
         if any(map(_hides_fields, leaves)):
-            self.trees = jax.tree.map(_opened, returned), call.arguments
-            leaves, self.guards = guards.leaves_and_guards(self.trees[0])
+            returned = jax.tree.map(_opened, returned)
+            leaves, self.guards = guards.leaves_and_guards(returned)
+        self.returned = returned
         _require_values(leaves)
 
         given = set(map(id, call.given))
@@ -132,12 +148,11 @@ class Results:
         ]
         self.first_stored = len(leaves)
         leaves += [None if id(x) in given else x for x in _read(after)]
-        self.floats = {i: x for i, x in enumerate(leaves) if arrays.is_float(x)}
+        self.floats = _floats(leaves)
         self.totals = arrays.totals(self.floats)
 
         self.nans: set[int] = set()
-        # For a position and +inf or -inf, which entries hold that.
-        self.infinities: dict[tuple[int, float], Any] = {}
+        self.infinities: dict[Infinity, NDArray[np.bool_]] = {}  # And their entries.
         for position, total in self.totals.items():
             if not math.isfinite(total):
                 self._look_into(position)
@@ -149,13 +164,14 @@ class Results:
             return
         for infinity in np.inf, -np.inf:
             if (entries := np.asarray(x == infinity)).any():
-                self.infinities[position, infinity] = entries
+                self.infinities[Infinity(position, infinity)] = entries
 
-    def names(self, positions: set[int]) -> tuple[str, ...]:
-        returned, arguments = self.trees
-        names = [f"result{keystr(p)}" for p, _ in jax.tree.leaves_with_path(returned)]
-        for path, _ in jax.tree.leaves_with_path(arguments):
-            names.append(f"the new {keystr(path).removeprefix('.')}")
+    def names(self, infinities: set[Infinity]) -> tuple[str, ...]:
+        """Of the results with a NaN, or with one of these."""
+        paths = jax.tree.leaves_with_path
+        names = [f"result{keystr(path)}" for path, _ in paths(self.returned)]
+        names += [f"the new {keystr(p)[1:]}" for p, _ in paths(self.call.arguments)]
+        positions = self.nans | {each.position for each in infinities}
         return tuple(names[position] for position in sorted(positions))
 
 
@@ -169,7 +185,11 @@ def _read(leaves: list[Any]) -> list[Any]:
     return [x[...] if type(x) is jax.Ref else x for x in leaves]
 
 
-def _is_deleted(leaf: Any) -> bool:
+def _floats(leaves: list[Any]) -> dict[int, Any]:
+    return {i: x for i, x in enumerate(leaves) if is_float(x) and not is_deleted(x)}
+
+
+def is_deleted(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 

@@ -1,4 +1,4 @@
-"""NanError."""
+"""NanError, and the errors that it may explain."""
 
 import pickle
 from typing import Any
@@ -41,6 +41,18 @@ class NanError(FloatingPointError):
         kwargs = {name: _portable(value) for name, value in self.kwargs.items()}
         fields = str(self), self.report, self.number, inputs, kwargs
         return type(self), fields, vars(self) | {"inputs": inputs, "kwargs": kwargs}
+
+
+def is_failed_check(error: Exception) -> bool:
+    """Whether a test of values raised it at run time, as `equinox.error_if` does."""
+    from jax.experimental import checkify
+
+    if type(error).__name__ == "EquinoxRuntimeError":
+        return True
+    text = str(error)
+    return isinstance(error, checkify.JaxRuntimeError) or (
+        "CpuCallback error" in text and "KeyboardInterrupt" not in text
+    )
 
 
 def _portable(tree: Any) -> Any:

@@ -1,6 +1,5 @@
 """What earlier calls show: which results are the state, and whether a step moved it."""
 
-import math
 import weakref
 
 import jax
@@ -19,10 +18,12 @@ class History:
         self.results: dict[int, weakref.ref[jax.Array]] = {}
         self.totals: dict[int, float] = {}
         self.moving: set[int] = set()  # The results that have been seen to change.
+        self.ever_infinite: set[int] = set()
         self.skips = 0  # In a row.
 
     def record(self, results: Results, is_skipped: bool) -> None:
         self.moving |= self._changed(results)
+        self.ever_infinite |= {each.position for each in results.infinities}
         self.totals = results.totals
         self.results = {
             position: weakref.ref(x)
@@ -36,26 +37,22 @@ class History:
         given = {id(leaf) for leaf in call.given if isinstance(leaf, jax.Array)}
         return {i for i, result in self.results.items() if id(result()) in given}
 
-    def state(self, call: Call, results: Results) -> set[int]:
+    def state(self, results: Results) -> set[int]:
         """The results that the next call is likely to get."""
         stored = {i for i in results.floats if i >= results.first_stored}
-        return (self.passed_back(call) | stored) & weights(results)
+        return (self.passed_back(results.call) | stored) & weights(results)
 
-    def finite_scalars(self, results: Results) -> set[int]:
-        """The scalar results that were finite in the last call."""
-        return {
-            position
-            for position, x in results.floats.items()
-            if math.isfinite(self.totals.get(position, math.nan))
-            and arrays.is_scalar(x)
-        }
+    def losses(self, results: Results) -> set[int]:
+        """The scalars that have always been finite, and so are no best loss so far."""
+        finite = (self.totals.keys() - self.ever_infinite) & results.floats.keys()
+        return {i for i in finite if arrays.is_scalar(results.floats[i])}
 
-    def was_skipped(self, call: Call, results: Results) -> bool:
+    def was_skipped(self, results: Results) -> bool:
         """Whether a guard says so, or weights that usually move have stood still."""
-        _, old_guards = guards.leaves_and_guards(call.before())
+        _, old_guards = guards.leaves_and_guards(results.call.before())
         if guards.skipped(old_guards, results.guards):
             return True
-        state = self.state(call, results)
+        state = self.state(results)
         stood_still = state & self.moving and not state & self._changed(results)
         return bool(stood_still) and self.skips + 1 < PATIENCE
 

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_array_equal
 
-from steadyjax import LossScale, NanError, stop_on_nan
+from steadyjax import LossScale, NanError, _stop, find_nan, stop_on_nan
 from tests.frameworks.faults import PADDED, TOKENS, X, mean_length
 
 
@@ -124,3 +124,20 @@ def test_an_optimiser_with_apply_if_finite():
         for tokens in [PADDED, TOKENS] + [PADDED] * 5:
             step(model, optimiser, rngs, tokens)
     assert caught.value.number == 4
+
+
+def test_a_top_k_mask_costs_one_replay_and_leaves_the_objects_alone(monkeypatch):
+    replays = []
+    monkeypatch.setattr(_stop, "find_nan", lambda f: replays.append(f) or find_nan(f))
+
+    @nnx.jit
+    def sample(model, rngs):
+        logits = model(TOKENS, rngs)
+        return jnp.where(logits < logits.max(-1, keepdims=True), -jnp.inf, logits)
+
+    got, want = start()[::2], start()[::2]
+    step = stop_on_nan(sample)
+    for _ in range(4):
+        assert_array_equal(step(*got), sample(*want))
+    jax.tree.map(assert_array_equal, numbers(got), numbers(want))
+    assert len(replays) == 1

@@ -6,7 +6,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +40,31 @@ class Trace(NamedTuple):
         return internals.donates(self.jaxpr)
 
 
+class Wrapper:
+    """One of ours round a user's function. It can't be traced, so we look inside it."""
+
+    __wrapped__: Callable[..., Any]
+
+
+def unbound(
+    f: Callable[..., Any],
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """The function at the heart of `f`, and the arguments that are bound to it."""
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    while True:
+        if isinstance(f, Wrapper):
+            f = f.__wrapped__
+        elif isinstance(f, partial):
+            args, kwargs, f = (*f.args, *args), f.keywords | kwargs, f.func
+        elif inspect.ismethod(f):
+            args, f = (f.__self__, *args), f.__func__
+        elif any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(f)):
+            return operator.call, (f, *args), kwargs
+        else:
+            return f, args, kwargs
+
+
 class Invocation:
     """A function, the arguments to call it with, and a test of which results count."""
 
@@ -52,22 +77,13 @@ class Invocation:
     ) -> None:
         self.counts = counts
         # What the function is bound to is an argument too, to be named and kept safe.
-        if getattr(type(f), "stops_on_nan", False):
-            f = inspect.unwrap(f, stop=lambda inner: inner is not f)
-        while isinstance(f, partial):
-            args = (*f.args, *args)
-            kwargs = {**f.keywords, **kwargs}
-            f = f.func
-        if inspect.ismethod(f):
-            args = (f.__self__, *args)
-            f = f.__func__
-        self.parameters = _positional_parameters(f)
-        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(f)):
-            args = (f, *args)
-            f = operator.call
-            self.parameters.insert(0, "self")
+        self.f, bound, bound_kwargs = unbound(f)
+        args, kwargs = (*bound, *args), bound_kwargs | kwargs
+        if self.f is operator.call:
+            self.parameters = ["self", *_positional_parameters(args[0])]
+        else:
+            self.parameters = _positional_parameters(self.f)
 
-        self.f = f
         self.given = args, kwargs
         with_paths, self.structure = jax.tree.flatten_with_path((args, kwargs))
         self.leaves = [leaf for _, leaf in with_paths]
@@ -161,8 +177,13 @@ class Invocation:
 def is_float(leaf: Any) -> bool:
     """Whether this is a number or an array that could hold a NaN."""
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
-        return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
+        return _is_inexact(leaf.dtype)
     return isinstance(leaf, float | complex)
+
+
+@cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def _copied(array: Any) -> Any:

@@ -1,0 +1,144 @@
+"""Telling a given infinity from a computed one, at compiled speed.
+
+The step is run again with a huge finite number standing in for each infinity in its
+arguments and constants. An entry that a given infinity reaches is then huge and finite,
+and one that overflows or meets a pole is still infinite. The compiler drops all that
+the results in question don't need, such as the backward pass.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from steadyjax._find.trace import internals
+from steadyjax._find.trace.function import is_float
+from steadyjax._find.trace.primitives import Trait, has
+from steadyjax._stop.arrays import on_host, plain_settings
+from steadyjax._stop.call import Call, Infinity, Results
+
+# Each leaves room to divide a mask by a temperature, or to add several.
+HUGE = 2.0**100
+HUGE_FLOAT16 = 2.0**13
+MOST_PROGRAMS = 100  # An argument that can't be traced may be new on each call.
+
+Rerun = Callable[[Call], dict[int, Any]]
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self.programs: dict[Hashable, Rerun | None] = {}
+        self.numbers: dict[int, set[Any]] = {}  # Up to two values of each.
+
+    def given(self, asked: set[Infinity], results: Results) -> set[Infinity]:
+        """Those that it shows to be given. None are, if it can't run the step."""
+        if not asked:
+            return set()
+        outputs = tuple(sorted({each.position for each in asked}))
+        try:
+            with plain_settings(), internals.quiet_callbacks():
+                huge = self._program(results.call, outputs)(results.call)
+                signs = {position: on_host(x) for position, x in huge.items()}
+        except Exception:  # Whatever it is, a replay can still decide.
+            return set()
+        found = {x: signs[x.position][results.infinities[x]] for x in asked}
+        return {x for x in asked if (found[x] == np.sign(x.value)).all()}
+
+    def _program(self, call: Call, outputs: tuple[int, ...]) -> Rerun:
+        """A Python number may be static, so it is traced only once it has changed."""
+        arrays, counters = [], []
+        for position, leaf in enumerate(call.given):
+            if isinstance(leaf, jax.Array | np.ndarray):
+                arrays.append(position)
+            elif isinstance(leaf, int | float | np.number):
+                values = self.numbers.setdefault(position, set())
+                if len(values) < 2:
+                    values.add(leaf)
+                if len(values) == 2:
+                    counters.append(position)
+
+        for inputs in arrays + counters, arrays:
+            static = sorted(set(range(len(call.given))).difference(inputs))
+            key = call.kind, outputs, *((i, call.given[i]) for i in static)
+            if key not in self.programs and len(self.programs) < MOST_PROGRAMS:
+                self.programs[key] = None
+                with contextlib.suppress(Exception):
+                    self.programs[key] = _compiled(call, inputs, outputs)
+            if rerun := self.programs.get(key):
+                return rerun
+        raise NotImplementedError("it can't be traced")
+
+
+def _compiled(call: Call, inputs: list[int], outputs: tuple[int, ...]) -> Rerun:
+    """A function that gives each output's sign where it is huge and finite, or 0."""
+    traced = call.trace(inputs, outputs)
+    huge = HUGE_FLOAT16 if jnp.float16 in _dtypes(traced) else HUGE
+    step = core.jaxpr_as_fun(_with_stand_ins(traced, huge))
+
+    @jax.jit
+    def signs(*leaves: Any) -> dict[int, Any]:
+        return {
+            position: jnp.where(jnp.isfinite(y) & (abs(y) > huge**0.5), jnp.sign(y), 0)
+            for position, y in zip(outputs, step(*leaves), strict=True)
+        }
+
+    def rerun(call: Call) -> dict[int, Any]:
+        finite = {i: _finite(call.kept[i], huge, jnp) for i in call.infinite}
+        return dict(signs(*(finite.get(i, call.kept[i]) for i in inputs)))
+
+    return rerun
+
+
+def _finite(x: Any, huge: float, xp: Any) -> Any:
+    return xp.where(xp.isinf(x), xp.sign(x) * huge, x)
+
+
+def _dtypes(jaxpr: Any) -> Iterator[Any]:
+    jaxpr, _ = internals.opened(jaxpr)
+    for variable in *jaxpr.invars, *(v for eqn in jaxpr.eqns for v in eqn.outvars):
+        yield getattr(variable.aval, "dtype", None)
+    for inner in core.subjaxprs(jaxpr):
+        yield from _dtypes(inner)
+
+
+def _with_stand_ins(traced: Any, huge: float) -> Any:
+    """With no infinite constant, and no effect on the world."""
+
+    def constant(x: Any) -> Any:
+        if isinstance(x, jax.Ref):
+            raise NotImplementedError("it would change a `jax.Ref`")
+        if is_float(x) and np.isinf(value := on_host(x)).any():
+            return _finite(value, huge, np).astype(value.dtype)
+        return x
+
+    def atom(x: Any) -> Any:
+        if not isinstance(x, core.Literal) or not is_float(x.val):
+            return x
+        aval: Any = x.aval
+        return core.Literal(constant(np.asarray(x.val, aval.dtype)), aval)
+
+    def param(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(param, x))
+        return program(x) if internals.is_jaxpr(x) else x
+
+    def equation(eqn: Any) -> Any:
+        if eqn.effects and has(eqn.primitive.name, Trait.OPAQUE):
+            raise NotImplementedError("it would repeat a callback's effects")
+        params = {name: param(value) for name, value in eqn.params.items()}
+        return eqn.replace(invars=list(map(atom, eqn.invars)), params=params)
+
+    @cache  # Layers share their jaxprs.
+    def program(closed: Any) -> Any:
+        jaxpr, constants = internals.opened(closed)
+        eqns = [equation(eqn) for eqn in jaxpr.eqns if eqn.outvars]  # Not the prints.
+        jaxpr = jaxpr.replace(eqns=eqns, outvars=list(map(atom, jaxpr.outvars)))
+        changed = core.ClosedJaxpr(jaxpr, list(map(constant, constants)))
+        return internals.in_form_of(closed, changed)
+
+    return program(traced)
