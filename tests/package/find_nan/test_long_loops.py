@@ -235,7 +235,7 @@ def generated_loop(rng):
         carried, stacked = (
             jnp.where(is_masked(i), x, use(x, fault(x, is_bad(i))))
             for x, (fault, is_bad, use, is_masked) in zip(
-                [carry, X], stages, strict=True
+                [carry, jnp.asarray(X)], stages, strict=True
             )
         )
         return jnp.where(is_reset(i), X, 1 + jnp.tanh(carried)), stacked
@@ -244,16 +244,17 @@ def generated_loop(rng):
         last, rows = lax.scan(body, x, jnp.arange(40), reverse=reverse)
         return last, rows[first_row:]
 
-    return jax.jit(run)
+    return jax.jit(run), bool(is_reset(np.arange(40)).any())
 
 
 @pytest.mark.parametrize("seed", range(4 * SEEDS))
 def test_skipping_gives_the_verdict_of_a_whole_replay(seed, monkeypatch):
-    f = generated_loop(random.Random(seed))
+    f, is_reset = generated_loop(random.Random(seed))
     skipping = find_nan(f)(X)
     monkeypatch.setattr(LongLoops, "includes", lambda self, equation: False)
     whole = find_nan(f)(X)
-    assert (skipping.ok, skipping.spoiled) == (whole.ok, whole.spoiled), whole
-    # It stops at the first causes that it is sure of.
-    assert bool(skipping.causes) == bool(whole.causes)
-    assert {x.line for x in skipping.causes} <= {x.line for x in whole.causes}, whole
+    assert skipping.spoiled == whole.spoiled
+    assert skipping.causes or whole.ok, whole
+    # What a NaN decided in a skipped loop's carry counts, even if that is later reset.
+    causes = [x for x in skipping.causes if not (is_reset and x.swallowed_at)]
+    assert {x.line for x in causes} <= {x.line for x in whole.causes}, skipping

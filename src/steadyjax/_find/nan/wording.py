@@ -232,6 +232,8 @@ def _where(fault: Fault, devices: tuple[tuple[int, ...], ...]) -> Iterator[str]:
     for iteration in reversed(fault.context.iterations):
         frames = iteration.loop.user_frames
         loop = f"the loop at {frames[0].address}" if frames else "a loop"
+        if library := iteration.loop.library_frames:
+            loop += f" ({library[0].library_address})"
         yield f"iteration {iteration.number} of {loop}"
     if devices:
         others = [_device(device) for device in devices if device != fault.device]
