@@ -37,7 +37,7 @@ def is_long_loop(equation: ir.Equation, fewest: int = LONG) -> bool:
 
 
 def is_worth_compiling(equation: ir.Equation) -> bool:
-    if not is_long_loop(equation):
+    if not is_long_loop(equation, LONG):
         return False
     # Only arithmetic counts. To read or write one row of a large array is quick.
     sizes = [
