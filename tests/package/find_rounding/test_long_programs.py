@@ -197,9 +197,7 @@ def test_a_compiled_loop_gives_the_report_of_one_that_is_not(monkeypatch, dtype)
     plain = find_rounding(accumulating, dtype)(*arguments)
     assert plain.causes[0].source.endswith("# guilty")
     monkeypatch.setattr(compiled, "LONG", 1)
-    # Only outside a compiled loop is each step's error looked at.
-    expected = re.sub(r"  magnified by .*\n", "", str(plain))
-    assert str(find_rounding(accumulating, dtype)(*arguments)) == expected
+    assert str(find_rounding(accumulating, dtype)(*arguments)) == str(plain)
 
 
 def compilations(caplog, f, *args):

@@ -9,7 +9,6 @@ from steadyjax._find.rounding.comparison import Comparison
 from steadyjax._find.rounding.focus import focus_on
 from steadyjax._find.rounding.headline import headline
 from steadyjax._find.rounding.report import RoundingCause, RoundingReport
-from steadyjax._find.rounding.switches import LOST_DIGITS
 from steadyjax._find.rounding.trials import Trials
 from steadyjax._find.rounding.verdict import Verdict, judge
 from steadyjax._find.trace.places import Frame
@@ -82,8 +81,7 @@ def _causes(
     errors_left = search.errors_left(trials, lines, tolerance)
     focus = focus_on(verdict.trials, lines[0])
     peak = trials.peak(focus.sites)
-    magnifier = verdict.magnifier if ways[0] == LOST_DIGITS else None
-    details = wording.details(lines[0], ways[0], focus, peak, errors_left, magnifier)
+    details = wording.details(lines[0], ways[0], focus, peak, errors_left)
     causes = tuple(
         wording.cause(line, way, details if line is lines[0] else {})
         for line, way in zip(lines, ways, strict=True)

@@ -27,16 +27,18 @@ def headline(
         yield f"{comparison.endless}."
 
     places = [line.frame.address for line in verdict.lines]
+    how = verdict.magnifier and _how(verdict.magnifier, comparison.trials.plan.program)
     if is_wrong and verdict.guilty > 1:
         yield f"A few lines cause most of it: {listed(places[: verdict.guilty])}."
+        if how:
+            yield f"A later step magnifies it: {how}."
     elif left is not None and left < error / 2:
         yield f"One line causes most of it: {places[0]}."
     elif is_wrong and verdict.guilty:
         yield f"One line stands out: {places[0]}."
     else:
-        if verdict.magnifier:
-            how = _how(verdict.magnifier, comparison.trials.plan.program)
-            yield f"No line is to blame alone, since a later step magnifies it: {how}."
+        if how:
+            yield f"No line is to blame, since a later step magnifies it: {how}."
         elif len(places) > 2 or (is_wrong and len(places) > 1):
             yield f"It comes from {'many' if len(places) > 2 else 'two'} lines."
         if is_wrong and error <= verdict.tolerance and verdict.is_reproduced:

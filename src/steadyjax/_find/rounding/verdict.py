@@ -74,7 +74,8 @@ def judge(
             verdict.magnifier = ties.op
             if ties.is_rare:
                 excuse(ties.op, ties.errors)
-    if verdict.tolerance < error < math.inf and not verdict.magnifier:
+    is_explained = verdict.guilty == 1 or verdict.magnifier
+    if verdict.tolerance < error < math.inf and not is_explained:
         verdict.magnifier = steep_step(trials, modelled_error)
     return verdict
 

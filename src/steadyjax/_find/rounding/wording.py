@@ -70,12 +70,7 @@ def cause(line: Line, way: int, details: dict[str, list[str]]) -> RoundingCause:
 
 
 def details(
-    line: Line,
-    way: int,
-    focus: Focus,
-    peak: float,
-    errors_left: list[float],
-    magnifier: Operation | None,
+    line: Line, way: int, focus: Focus, peak: float, errors_left: list[float]
 ) -> dict[str, list[str]]:
     site = focus.sites[0]
     return {
@@ -83,7 +78,6 @@ def details(
         "where": list(_where(line, site)),
         "called by": [*_callers(line.frame, focus.uses), *_others(focus.more_callers)],
         "scope": [*_scopes(focus.uses), *_others(focus.more_scopes)],
-        "magnified by": [step(magnifier)] if magnifier else [],
         "if widened": list(_if_widened(errors_left)),
         "usual cure": cures.for_site(site, way),
     }
