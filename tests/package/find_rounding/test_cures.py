@@ -89,6 +89,17 @@ def shared_by_a_loop(x, half, cured):
     return lax.scan(step, None, jnp.ones((1000, 16), half))[1].astype(x.dtype).mean(0)
 
 
+def shared_by_a_broadcast(x, half, cured):
+    rows = jnp.broadcast_to(x if cured else x.astype(half), (16_000, 16)).astype(half)
+    return rows.astype(x.dtype).mean(0)
+
+
+def softmax_gradient(x, half, cured):
+    logits = (jnp.round(4 * lax.stop_gradient(x)) + (x - X)).astype(half)
+    shares = jax.nn.softmax(logits.astype(x.dtype) if cured else logits)
+    return shares.astype(x.dtype) @ np.float32(32 + np.arange(16) % 3)
+
+
 def logs(x, half, cured):
     terms = jnp.tile(x / 8, 4)
     return jnp.log(terms).sum() if cured else jnp.log(terms.prod())
@@ -128,6 +139,8 @@ CASES = {
     "widen": (cures.WIDEN, widen, F16, False),
     "lookup": (cures.LOOKUP, lookup, BF16, True),
     "shared": (cures.SHARED, shared_by_a_loop, BF16, True),
+    "broadcast": (cures.SHARED, shared_by_a_broadcast, BF16, True),
+    "softmax gradient": (cures.LOSS, softmax_gradient, BF16, True),
     "logs": (cures.LOGS, logs, None, False),
     "by the largest": (cures.LOGS, by_the_largest, None, False),
     "mean first": (cures.REARRANGE, mean_first, None, False),

@@ -165,6 +165,21 @@ def test_adams_first_step_is_ordinary():
     assert report.ok and report.error > 0.02 and "Adam" in text(report), report
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_adam_may_scale_up_the_part_of_a_gradient_that_is_only_noise(dtype):
+    def step(bias, x):
+        def loss(bias):  # As with a key's bias, softmax ignores half of it.
+            used, ignored = jnp.split(bias.astype(dtype), 2)
+            scores = x.astype(dtype) + used + ignored[:, None]
+            return (jax.nn.softmax(scores.astype(jnp.float32)) * x).sum()
+
+        adam = optax.adam(0.1)
+        return adam.update(jax.grad(loss)(bias), adam.init(bias))
+
+    report = find_rounding(step)(jnp.zeros(32), normal(16, 16))
+    assert report.ok and report.error > 0.1 and "Adam" in text(report), report
+
+
 def test_near_ties_in_an_argmax_are_ordinary_and_coarse_scores_are_not():
     def best(x, offset):
         scores = x + offset  # guilty

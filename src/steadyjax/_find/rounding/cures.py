@@ -110,10 +110,10 @@ def _cure(site: Site, way: int) -> Cure:
         return UNCAST if isinstance(site.operand, str) else CONSTANT
     if site.backward and site.operation == "scatter-add":
         return LOOKUP
-    if site.backward and site.operation in ("add_any", "reduce_sum"):
-        return SHARED
     if any(word in (site.library_function or "") for word in ("softmax", "logsumexp")):
         return LOSS
+    if site.backward and site.operation in ("add_any", "reduce_sum"):
+        return SHARED
     if has(site.operation, Trait.MULTIPLIES) and way == OVERFLOW:
         return SQUARES
     if site.operation in ("iota", INTEGER_CAST):

@@ -71,7 +71,7 @@ def _how_large(comparison: Comparison, tolerance: float, is_given: bool) -> str:
 def _how(op: Operation, program: Program) -> str:
     where = at(op.place)
     if is_adams_quotient(op):
-        return f"gradients near 0 change sign, and Adam{where} scales them up"
+        return f"Adam{where} scales up gradients that are near 0"
     if not chooses_a_slope(op):
         return (
             f"near ties in {step(op)} fall the other way" if decides(op) else step(op)

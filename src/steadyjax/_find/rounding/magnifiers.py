@@ -10,7 +10,7 @@ from steadyjax._find.rounding.distance import sample
 from steadyjax._find.rounding.operations import Apply
 from steadyjax._find.rounding.ordinary import MOST
 from steadyjax._find.rounding.sites import grouped
-from steadyjax._find.rounding.tape import Tape
+from steadyjax._find.rounding.tape import Tape, is_adams_quotient
 from steadyjax._find.rounding.trials import Trials
 from steadyjax._find.trace.function import is_float
 from steadyjax._find.trace.primitives import Trait, has
@@ -39,8 +39,10 @@ def tipping(
         return None
     held = trials.watched_by(tape)
     errors = held.errors_without([])
-    changed, choices = +tape.changed, tape.choices.copy()
-    if not changed:
+    changed, choices = tape.changed.copy(), tape.choices.copy()
+    # Adam's step near 0 can change without changing its sign.
+    most_first = [op for op, n in changed.most_common() if n or is_adams_quotient(op)]
+    if not most_first:
         return None
 
     def is_rare(ops: list[Operation]) -> bool:
@@ -53,7 +55,6 @@ def tipping(
         tape.free = set()
         return error
 
-    most_first = [op for op, _ in changed.most_common()]
     lines = list(grouped(most_first, lambda op: op.place.user_frames[:1]).values())
     worst = max(lines[:MOST_SUSPECTS], key=error_if_free) if lines[1:] else lines[0]
     return Tipping(worst[0], all(map(is_rare, lines)), held, errors)

@@ -1,7 +1,7 @@
 """Making some operations repeat what they did in the reference, whatever rounds."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Operation
 
 RANKS = {"argmax", "argmin", "approx_top_k", "sort", "top_k"}
+NEAR_ZERO = 0.1  # Of the typical entry of a gradient.
+ADAMS_EPSILON = 1e-8
 
 
 def chooses_a_slope(op: Operation) -> bool:
@@ -53,6 +55,14 @@ def _are_floats(kinds: Iterable[Any]) -> bool:
     return all(jnp.issubdtype(kind.dtype, jnp.inexact) for kind in kinds)
 
 
+def _held_near_zero(recall: Callable[[int, Any], Any], gradient: Any, step: Any) -> Any:
+    """Adam's step, with the reference's sign, and near 0 with its size too."""
+    near = NEAR_ZERO * jnp.sqrt(jnp.mean(gradient**2)) + ADAMS_EPSILON
+    is_held = recall(0, abs(gradient) - near) < 0
+    is_up = recall(1, is_held | (step > 0))
+    return jnp.where(is_held, recall(2, step), jnp.where(is_up, abs(step), -abs(step)))
+
+
 class Tape:
     """It records the first run that it is in, and plays that back in later ones."""
 
@@ -84,7 +94,7 @@ class Tape:
             return apply(gradient, recall(1, pooled))
         results = apply(*operands)
         if is_adams_quotient(op):
-            return [jnp.where(recall(0, x > 0), abs(x), -abs(x)) for x in results]
+            return [_held_near_zero(recall, operands[0], results[0])]
         # The values that `top_k` gives beside its indices don't jump.
         return [
             x if decides(op) and is_float(x) else recall(index, x)

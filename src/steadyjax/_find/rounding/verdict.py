@@ -8,7 +8,13 @@ from steadyjax._find.rounding.formats import bits
 from steadyjax._find.rounding.magnifiers import steep_step, tipping
 from steadyjax._find.rounding.search import Line
 from steadyjax._find.rounding.sites import INTEGER_CAST, NOISE, Site
-from steadyjax._find.rounding.tape import Tape, chooses_a_slope, decides, ranks
+from steadyjax._find.rounding.tape import (
+    Tape,
+    chooses_a_slope,
+    decides,
+    is_adams_quotient,
+    ranks,
+)
 from steadyjax._find.rounding.trials import Trials
 from steadyjax._find.trace.places import Frame
 from steadyjax._find.trace.program import Operation, operations_in
@@ -50,8 +56,9 @@ def judge(
     def excuse(op: Operation, left: Errors) -> None:
         verdict.magnifier = op
         if _worst(left) <= at_depth:
-            tipped = min(3 * modelled_error, MOST_TIPPED)
-            verdict.tolerance = max(verdict.tolerance, tipped)
+            # A weight that starts at 0 is nothing but Adam's step, which may reverse.
+            most = 2 if is_adams_quotient(op) else MOST_TIPPED
+            verdict.tolerance = max(verdict.tolerance, min(3 * modelled_error, most))
 
     # Any line can tip a value over a corner. So the lines are tried with none tipped.
     corners = tipping(trials, chooses_a_slope, at_depth)
