@@ -218,6 +218,13 @@ def test_an_outlier_that_overflows_is_not_taken_for_a_mask():
     assert first_cause(energy, jnp.float16([400, 2, 1])).kind == "overflow"
 
 
+def test_a_sum_in_float32_is_checked_before_a_cast():
+    def total(x):
+        return x.sum().astype(jnp.bfloat16)  # guilty
+
+    first_cause(total, jnp.float32([1e8, 1, 1, 1, -1e8, 1]))
+
+
 @pytest.mark.parametrize("then", ["float32", "bfloat16"])
 @pytest.mark.parametrize("closed_over", [False, True])
 def test_digits_that_jax_drops_from_numpys_float64(then, closed_over):

@@ -16,11 +16,9 @@ from steadyjax._find.rounding.updates import spoiled_updates
 from steadyjax._find.trace.function import is_float
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import (
-    Equation,
     Operation,
-    Program,
-    equations_in,
     operations_in,
+    programs_in,
 )
 
 
@@ -62,29 +60,21 @@ def compare(
 def _has_a_float32_part(plan: Plan) -> bool:
     if plan.formats != Formats(FLOAT32):
         return False
-    dtypes = [x.array.dtype for x in plan.arguments if isinstance(x.array, np.ndarray)]
-    has_float64 = FLOAT64 in dtypes or bool(plan.as_written.arrays)
-    return has_float64 or _rounds_in_float32(plan.program)
+    given = [x.array.dtype for x in plan.arguments if isinstance(x.array, np.ndarray)]
+    dtypes = [x.dtype for x in plan.arguments]
+    dtypes += [x.dtype for p in programs_in(plan.program) for x in p.constants.values()]
+    if FLOAT64 in given or any(bits(dtype) == 32 for dtype in dtypes):
+        return True
+    return any(map(_rounds_in_float32, operations_in(plan.program)))
 
 
-def _rounds_in_float32(program: Program) -> bool:
-    """Leaving aside how JAX works out a half-precision `mean` or the like."""
-    for equation in program.equations:
-        kinds = (*equation.operand_types, *equation.result_types)
-        has_float32 = any(bits(kind.dtype) == 32 for kind in kinds)
-        if isinstance(equation, Operation):
-            if has_float32 and not has(equation.name, Trait.EXACT, Trait.RECASTS):
-                return True
-            continue
-        counts = has_float32 or not _is_one_of_jaxs(equation)
-        if counts and any(map(_rounds_in_float32, equation.bodies)):
-            return True
-    return False
-
-
-def _is_one_of_jaxs(equation: Equation) -> bool:
-    inside = equations_in(*equation.bodies)
-    return all(each.place.origin.in_jax_numerics for each in inside)
+def _rounds_in_float32(op: Operation) -> bool:
+    """To add up half precision in float32, as JAX always does, doesn't count."""
+    function = (op.place.library_function or "").lstrip("_")
+    is_a_sum = op.name == "reduce_sum" or function == "mean"
+    if is_a_sum or has(op.name, Trait.EXACT, Trait.RECASTS):
+        return False
+    return any(bits(kind.dtype) == 32 for kind in op.result_types)
 
 
 def _compared(trials: Trials, real: Results | None, counts_updates: bool) -> Comparison:
