@@ -169,7 +169,7 @@ def training_step(layers, x, key):
                 )
                 h = h + jnp.tanh(h @ w.T) * keep / (1 + number)
         h, _ = lax.scan(lambda h, row: (h + row / 8, None), h, layers[0])
-        coarse = (h + 200) - 200  # guilty
+        coarse = lax.optimization_barrier(h + 200) - 200  # guilty
         return jnp.mean(coarse**2)
 
     value, gradient = jax.value_and_grad(loss)(layers)
