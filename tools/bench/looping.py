@@ -66,18 +66,18 @@ def seconds(
     return time.perf_counter() - start
 
 
-def print_table(lengths: tuple[int, ...] = (1000, 10_000)) -> None:
+def print_table() -> None:
     print("| Loop | `find_nan`, s | In first calls | In times of JAX's checks |")
     print("|---|--:|--:|--:|")
-    programs = {
-        "A recurrent net's gradient": recurrent_net,
-        "A training run in two nested scans": training_run,
-    }
-    for name, program in programs.items():
-        for length in lengths:
-            ours, plain, peer = (
-                in_new_process(seconds, tool, program, length)
-                for tool in (finds_the_line, plain_call, jaxs_checks)
-            )
-            figures = f"{ours:.1f} | {ours / plain:.1f} | {ours / peer:.2f}"
-            print(f"| {name}, {length:,} steps | {figures} |", flush=True)
+    rows = [
+        ("A recurrent net's gradient", recurrent_net, 1000),
+        ("A recurrent net's gradient", recurrent_net, 10_000),
+        ("A training run in two nested scans", training_run, 1000),
+    ]
+    for name, program, length in rows:
+        ours, plain, peer = (
+            in_new_process(seconds, tool, program, length)
+            for tool in (finds_the_line, plain_call, jaxs_checks)
+        )
+        figures = f"{ours:.1f} | {ours / plain:.1f} | {ours / peer:.2f}"
+        print(f"| {name}, {length:,} steps | {figures} |", flush=True)
