@@ -120,6 +120,12 @@ def log1p(x, half, cured):
     return jnp.log1p(1e-6 * x) if cured else jnp.log(1 + 1e-6 * x)
 
 
+def integers(x, half, cured):
+    times = 1_700_000_000 + 17 * jnp.arange(16)
+    seconds = (times - times[0] if cured else times).astype(x.dtype)
+    return x * jnp.exp((seconds - seconds[-1]) / 300)
+
+
 def precision(x, half, cured):
     rough = lax.DotAlgorithmPreset.F16_F16_F16 if half == F16 else "highest"
     rows = np.float32(np.eye(16)[::-1])
@@ -145,6 +151,7 @@ CASES = {
     "by the largest": (cures.LOGS, by_the_largest, None, False),
     "mean first": (cures.REARRANGE, mean_first, None, False),
     "log1p": (cures.REARRANGE, log1p, None, False),
+    "integers": (cures.INTEGERS, integers, None, False),
     "precision": (cures.PRECISION, precision, F16, False),
 }
 APART = [cures.SAMPLING, cures.OFFSET, cures.FLOAT64, cures.UNCAST]

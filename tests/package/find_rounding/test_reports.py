@@ -1,6 +1,7 @@
 """Which line is named, how errors are measured, and what the notes own up to."""
 
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +95,43 @@ def test_a_constant_in_code_that_names_its_dtype(wrap, dtype):
     assert "the constant 0.999 becomes 1" in text(cause)
     assert cause.error == pytest.approx(0.999**-999 - 1, rel=1e-3)
     assert sys.getprofile() is None
+
+
+@pytest.mark.parametrize("then", ["bfloat16", "float32"])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_constant_that_an_earlier_line_rounds(is_named, then):
+    def decayed(x, number):
+        decay = jnp.asarray(number, jnp.bfloat16 if is_named else x.dtype)
+        decay = decay.astype(then)
+        return decay ** (100 * x)  # guilty
+
+    x = jnp.ones(3, jnp.bfloat16)
+    cause = first_cause(partial(decayed, number=0.997), x)
+    assert "the constant 0.997 becomes 0.996094 in bfloat16" in text(cause)
+    assert find_rounding(partial(decayed, number=1 - 2**-8))(x).ok
+
+
+@pytest.mark.parametrize("how", ["array", "list", "full"])
+def test_other_ways_to_make_a_constant(how):
+    def decayed(x, number):
+        given = [0.5, number] if how == "list" else number
+        make = partial(jnp.full, 2) if how == "full" else jnp.array
+        return make(given, jnp.bfloat16).astype(x.dtype) ** x  # guilty
+
+    x = jnp.full(2, 100.0)
+    first_cause(partial(decayed, number=0.999), x)
+    assert find_rounding(partial(decayed, number=0.75))(x).ok
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.float32, np.float64])
+def test_a_table_from_numpy_that_the_function_casts(kind):
+    def rotated(x, start):
+        positions = jnp.asarray(np.arange(start, start + 8, dtype=kind), x.dtype)
+        return x * jnp.cos(positions)  # guilty
+
+    x = jnp.ones(8, jnp.bfloat16)
+    assert "closes over" in text(first_cause(partial(rotated, start=3000), x))
+    assert find_rounding(partial(rotated, start=0))(x).ok
 
 
 def test_an_epsilon_that_a_cast_turns_to_zero():

@@ -1,5 +1,6 @@
 """With no tolerance given, ordinary rounding is `ok` and a line's fault is not."""
 
+import re
 from functools import partial
 
 import jax
@@ -188,6 +189,62 @@ def test_near_ties_in_an_argmax_are_ordinary_and_coarse_scores_are_not():
     report = find_rounding(best, "bfloat16")(normal(512, 1000), 0.0)
     assert report.ok and "near ties in argmax" in text(report), report
     first_cause(best, normal(512, 1000), 60.0, dtype="bfloat16")
+
+
+RANKINGS = {
+    "argsort": jnp.argsort,
+    "top_k": lambda scores: lax.top_k(scores, 20)[1],
+    "approx_min_k": lambda scores: lax.approx_min_k(scores.T, 20, 0)[1],
+}
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("length", [60, 4000])
+@pytest.mark.parametrize("name", RANKINGS)
+def test_neighbours_may_swap_in_a_ranking_of_any_length(name, length, dtype):
+    def ranking(x, offset):
+        scores = x + offset  # guilty
+        return RANKINGS[name](scores)
+
+    x = normal(32, length)
+    report = find_rounding(ranking, dtype)(x, 0.0)
+    assert report.ok and report.error > 0, report
+    first_cause(ranking, x, 40.0, dtype=dtype)
+
+
+def test_scores_that_saturate_are_not_near_ties():
+    def best(x):
+        scores = jax.nn.sigmoid(2 * x)  # guilty
+        return lax.top_k(scores, 20)[1]
+
+    first_cause(best, normal(32, 4000), dtype="bfloat16")
+
+
+def test_sorted_labels_that_repeat_are_not_taken_to_have_stayed_near():
+    def labels_by_score(x, labels):
+        scores = x + 40  # guilty
+        return lax.sort_key_val(scores, labels)[1]
+
+    first_cause(labels_by_score, jnp.bfloat16(normal(4000)), np.arange(4000) % 2)
+
+
+def test_the_difference_where_two_faulty_lines_meet_is_named():
+    def variance(x):
+        mean = x.mean(0)
+        return (x * x).mean(0) - mean * mean
+
+    line = variance.__code__.co_firstlineno + 2
+    report = find_rounding(variance)(300 + normal(64, 8))
+    assert re.search(rf"magnifies it: the difference at \S+:{line}\.", text(report))
+
+
+def test_a_float32_fault_makes_no_ordinary_result_too_large():
+    def both(x):
+        coarse = x + 1e6  # guilty
+        return coarse - 1e6, x.astype(jnp.bfloat16)
+
+    report = find_rounding(both)(normal(256))
+    assert "result[0] has" in text(report) and "result[1]" not in text(report)
 
 
 def test_a_mask_from_rounded_positions_is_a_fault_however_few_it_changes():

@@ -14,14 +14,13 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.rounding.comparison import compare
 from steadyjax._find.rounding.distance import is_comparable
 from steadyjax._find.rounding.explain import explain
-from steadyjax._find.rounding.formats import DType, available
+from steadyjax._find.rounding.formats import HALVES, DType, available
 from steadyjax._find.rounding.plan import make_plan
 from steadyjax._find.rounding.report import RoundingReport
 from steadyjax._find.trace.function import Invocation
@@ -111,7 +110,7 @@ def _half_dtype(dtype: Any) -> DType | None:
     if dtype is None:
         return None
     if isinstance(dtype, str | type | np.dtype):
-        for half in map(np.dtype, (jnp.float16, jnp.bfloat16)):
+        for half in HALVES:
             if dtype in (half.name, half):
                 return half
     raise ValueError(f'dtype must be "float16", "bfloat16" or None, not {dtype!r}.')

@@ -22,6 +22,10 @@ OFFSET = Cure(
     "entry, while it is still in NumPy.",
     book.ROUNDING_OR_BUG,
 )
+INTEGERS = Cure(
+    "Subtract an offset, such as the first entry, while these are still integers.",
+    book.ROUNDING_OR_BUG,
+)
 FLOAT64 = Cure(
     "Float32 has too few digits for this. Compute it in float64, under "
     "jax.enable_x64(True).",
@@ -130,4 +134,6 @@ def _in_float32(site: Site, way: int) -> Cure:
         return LOGS
     if isinstance(site.operand, str):
         return OFFSET
+    if site.operation == INTEGER_CAST:
+        return INTEGERS
     return FLOAT64 if has(site.operation, Trait.MATRIX) else REARRANGE

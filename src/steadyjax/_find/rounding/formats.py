@@ -11,6 +11,7 @@ import numpy as np
 DType = np.dtype[Any]
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
+HALVES: tuple[DType, ...] = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 
 
 @dataclass(frozen=True)

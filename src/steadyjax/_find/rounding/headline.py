@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from steadyjax._find.report.text import listed
 from steadyjax._find.rounding.comparison import Comparison
+from steadyjax._find.rounding.ordinary import allowance
 from steadyjax._find.rounding.report import shown
 from steadyjax._find.rounding.tape import chooses_a_slope, decides, is_adams_quotient
 from steadyjax._find.rounding.verdict import Verdict
@@ -30,8 +31,6 @@ def headline(
     how = verdict.magnifier and _how(verdict.magnifier, comparison.trials.plan.program)
     if is_wrong and verdict.guilty > 1:
         yield f"A few lines cause most of it: {listed(places[: verdict.guilty])}."
-        if how:
-            yield f"A later step magnifies it: {how}."
     elif left is not None and left < error / 2:
         yield f"One line causes most of it: {places[0]}."
     elif is_wrong and verdict.guilty:
@@ -43,6 +42,8 @@ def headline(
             yield f"It comes from {'many' if len(places) > 2 else 'two'} lines."
         if is_wrong and error <= verdict.tolerance and verdict.is_reproduced:
             yield "That is ordinary rounding, so you might raise the tolerance."
+    if is_wrong and verdict.guilty and how:
+        yield f"A later step magnifies it: {how}."
     if comparison.needs_a_kernel and not is_wrong:
         yield "But it can't see all of the rounding, so this is not ok."
 
@@ -58,10 +59,12 @@ def _how_large(comparison: Comparison, tolerance: float, is_given: bool) -> str:
         which = f"within {limit}" if is_given else "ordinary rounding"
         return f"{opening} the largest error is {shown(error)}, which is {which}."
 
+    # One line's allowance is no measure for the results that it may not reach.
+    too_large = tolerance if is_given else max(tolerance, allowance(comparison.trials))
     worst, *others = [
         f"the change in {name}" if name in comparison.updates and not is_given else name
         for name in names
-        if errors[name] > tolerance
+        if name == names[0] or errors[name] > too_large
     ]
     which = f"above {limit}" if is_given else "too large"
     also = f" So is that of {listed(others)}." if others else ""

@@ -39,15 +39,19 @@ def tipping(
         return None
     held = trials.watched_by(tape)
     errors = held.errors_without([])
-    changed, choices = tape.changed.copy(), tape.choices.copy()
+    changed = tape.changed
     # Adam's step near 0 can change without changing its sign.
-    most_first = [op for op, n in changed.most_common() if n or is_adams_quotient(op)]
+    most_first = [op for op, _ in changed.most_common()]
+    most_first += [
+        op for op in tape.choices if is_adams_quotient(op) and not changed[op]
+    ]
     if not most_first:
         return None
 
     def is_rare(ops: list[Operation]) -> bool:
-        count, total = (sum(each[op] for op in ops) for each in (changed, choices))
-        return count <= max(min(3 * ordinary, MOST) * total, min(STRAY, MOST * total))
+        count, total = (sum(each[op] for op in ops) for each in (changed, tape.choices))
+        few = max(min(3 * ordinary, MOST) * total, min(STRAY, MOST * total))
+        return count <= few or sum(tape.moved[op] for op in ops) <= ordinary * total / 2
 
     def error_if_free(ops: list[Operation]) -> float:
         tape.free = set(ops)
@@ -56,8 +60,9 @@ def tipping(
         return error
 
     lines = list(grouped(most_first, lambda op: op.place.user_frames[:1]).values())
+    are_rare = all(map(is_rare, lines))  # Before the next run starts the counts again.
     worst = max(lines[:MOST_SUSPECTS], key=error_if_free) if lines[1:] else lines[0]
-    return Tipping(worst[0], all(map(is_rare, lines)), held, errors)
+    return Tipping(worst[0], are_rare, held, errors)
 
 
 def steep_step(trials: Trials, error: float) -> Operation | None:

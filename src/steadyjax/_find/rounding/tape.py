@@ -1,5 +1,6 @@
 """Making some operations repeat what they did in the reference, whatever rounds."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -16,7 +17,13 @@ from steadyjax._find.trace.internals import is_differentiated
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Operation
 
-RANKS = {"argmax", "argmin", "approx_top_k", "sort", "top_k"}
+# Those that put many entries in order, each with the parameter that holds its axis.
+ORDERINGS = {
+    "approx_top_k": "reduction_dimension",
+    "sort": "dimension",
+    "top_k": "axis",
+}
+RANKS = {"argmax", "argmin", *ORDERINGS}
 NEAR_ZERO = 0.1  # Of the typical entry of a gradient.
 ADAMS_EPSILON = 1e-8
 
@@ -63,6 +70,28 @@ def _held_near_zero(recall: Callable[[int, Any], Any], gradient: Any, step: Any)
     return jnp.where(is_held, recall(2, step), jnp.where(is_up, abs(step), -abs(step)))
 
 
+def _distance_moved(op: Operation, own: np.ndarray, wanted: np.ndarray) -> float:
+    """The places that a ranking's entries moved in all, over how crowded it is.
+
+    The longer a ranking, the closer its scores, until any rounding moves most entries.
+    Like an error in the scores, this doesn't grow with the length.
+    """
+    if op.name not in ORDERINGS:
+        return math.inf
+    axis = op.params[ORDERINGS[op.name]]
+    candidates, kept = op.operand_types[0].shape[axis], own.shape[axis]
+    differs = (own != wanted).any(axis)
+    rows = (np.moveaxis(x, axis, -1)[differs].tolist() for x in (own, wanted))
+    moved = 0
+    for own_row, wanted_row in zip(*rows, strict=True):
+        places = {entry: place for place, entry in enumerate(wanted_row)}
+        if len(places) < kept:  # Labels that repeat don't show how far they moved.
+            return math.inf
+        moved += sum(abs(places.get(x, kept) - i) for i, x in enumerate(own_row))
+    # The best of many scores lie further from 0, and so round more coarsely.
+    return moved / float(kept * (1 + math.log(candidates / kept)))
+
+
 class Tape:
     """It records the first run that it is in, and plays that back in later ones."""
 
@@ -75,10 +104,11 @@ class Tape:
         # In the last run, how many choices each made, and how many would have differed.
         self.choices: Counter[Operation] = Counter()
         self.changed: Counter[Operation] = Counter()
+        self.moved: dict[Operation, float] = defaultdict(float)  # And by how far.
 
     def rewind(self) -> None:
         self.runs += 1
-        for counter in self.positions, self.choices, self.changed:
+        for counter in self.positions, self.choices, self.changed, self.moved:
             counter.clear()
 
     def watches(self, op: Operation, is_traced: bool) -> bool:
@@ -122,5 +152,7 @@ class Tape:
             return own
         if not is_float(own):
             self.choices[op] += own.size
-            self.changed[op] += int(np.count_nonzero(own != recorded[position]))
+            if count := int(np.count_nonzero(own != recorded[position])):
+                self.changed[op] += count
+                self.moved[op] += _distance_moved(op, own, recorded[position])
         return recorded[position]

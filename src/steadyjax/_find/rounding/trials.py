@@ -31,9 +31,8 @@ from steadyjax._find.trace.program import (
     programs_in,
 )
 
-SPARE_ITERATIONS = (
-    10_000  # A loop gets these, and ten times as many as in the reference.
-)
+# A loop gets these, and ten times as many as in the reference.
+SPARE_ITERATIONS = 10_000
 MOST_ITERATIONS = 2**31 - 1
 
 
@@ -163,16 +162,17 @@ def _widened(given: Given, formats: Formats) -> Wide:
     array = given.array
     # Given the array itself, JAX would reuse the float32 that it has made of it.
     array = on_one_device(array.copy() if isinstance(array, np.ndarray) else array)
-    if is_float(array) and array.dtype != formats.widen(array.dtype):
-        array = np.asarray(array).astype(formats.widen(array.dtype))
+    if is_float(array) and array.dtype != formats.widen(given.dtype):
+        array = np.asarray(array).astype(formats.widen(given.dtype))
     return Value(jax.device_put(array), _tag(given.name, given.dtype, formats))
 
 
 def _wide_literal(literal: Literal, plan: Plan) -> Wide:
-    dtype, written = literal.value.dtype, plan.as_written.numbers.get(literal)
+    dtype = literal.value.dtype
+    written, cast_to = plan.as_written.numbers.get(literal, (None, dtype))
     number = literal.value if written is None else written
     array = np.asarray(number).astype(plan.formats.widen(dtype))
-    return Value(array, _tag(written, dtype, plan.formats))
+    return Value(array, _tag(written, cast_to, plan.formats))
 
 
 def _tag(operand: str | float | None, dtype: Any, formats: Formats) -> Uncast | None:

@@ -9,6 +9,7 @@ from steadyjax._find.rounding.magnifiers import steep_step, tipping
 from steadyjax._find.rounding.search import Line
 from steadyjax._find.rounding.sites import INTEGER_CAST, NOISE, Site
 from steadyjax._find.rounding.tape import (
+    ORDERINGS,
     Tape,
     chooses_a_slope,
     decides,
@@ -23,6 +24,7 @@ Errors = dict[str, float]  # For each result.
 
 # One, two or three lines stand out if an error is this many times less without them.
 STANDS_OUT = 2, 3, 4
+FAR_OUT = 10  # Times a line's allowance.
 MOST_TIPPED = 0.5  # Ties that fall the other way excuse no larger error than this.
 
 
@@ -57,7 +59,8 @@ def judge(
         verdict.magnifier = op
         if _worst(left) <= at_depth:
             # A weight that starts at 0 is nothing but Adam's step, which may reverse.
-            most = 2 if is_adams_quotient(op) else MOST_TIPPED
+            # And in a long ranking, nearly every entry may move a little.
+            most = 2 if is_adams_quotient(op) or op.name in ORDERINGS else MOST_TIPPED
             verdict.tolerance = max(verdict.tolerance, min(3 * modelled_error, most))
 
     # Any line can tip a value over a corner. So the lines are tried with none tipped.
@@ -81,8 +84,12 @@ def judge(
             verdict.magnifier = ties.op
             if ties.is_rare:
                 excuse(ties.op, ties.errors)
-    is_explained = verdict.guilty == 1 or verdict.magnifier
-    if verdict.tolerance < error < math.inf and not is_explained:
+    # If a second line is also far out, the fault may lie where the two meet.
+    is_alone = verdict.guilty == 1 and not any(
+        line.error > FAR_OUT * ordinary.allowance(trials, line.sites)
+        for line in verdict.lines[1:2]
+    )
+    if verdict.tolerance < error < math.inf and not (is_alone or verdict.magnifier):
         verdict.magnifier = steep_step(trials, modelled_error)
     return verdict
 
@@ -103,7 +110,7 @@ def _standing_out(trials: Trials, lines: list[Line], errors: Errors) -> list[Lin
     def is_float32(sites: list[Site]) -> bool:
         return all(bits(site.dtype) >= 32 for site in sites)
 
-    far_out = [line for line in suspects if line.error > 10 * allowed[line.frame]]
+    far_out = [x for x in suspects if x.error > FAR_OUT * allowed[x.frame]]
     is_mixed = not is_float32(trials.sites)
     return [line for line in far_out if is_mixed and is_float32(line.sites)]
 
@@ -128,7 +135,7 @@ def _corner_within_reach(trials: Trials, error: float) -> Operation | None:
     held = trials.watched_by(tape)
     for size in 2 * trials.eps, -2 * trials.eps:
         held.nudged(size)
-        if +tape.changed and 3 * trials.reference.error(trials.nudged(size)) > error:
+        if tape.changed and 3 * trials.reference.error(trials.nudged(size)) > error:
             return tape.changed.most_common(1)[0][0]
     return None
 
