@@ -569,10 +569,8 @@ def test_following_a_mask_repeats_no_print_and_no_python(replays):
 
     step = stop_on_nan(lambda x: traces.append(1) or masked(x))
     for number in range(5):
-        jax.effects_barrier()
         printed.clear(), traces.clear()
         step(moving_mask(number).astype(np.float32))
-    jax.effects_barrier()
     assert len(printed) == len(traces) == len(replays) == 1
 
 

@@ -1088,7 +1088,7 @@ def in_float8(x):
 )
 def cast_to_float8(x):
     small = x.astype(jnp.float8_e4m3fn)  # guilty
-    return F32(small)
+    return F32(lax.optimization_barrier(small))  # Or a GPU would remove both casts.
 
 
 # An optimiser.

@@ -171,7 +171,6 @@ def test_a_print_runs_once_and_a_callback_with_a_result_twice():
         return bad_log(io_callback(read, jax.typeof(x), x, ordered=True))
 
     the_cause(f, jnp.ones(()))
-    jax.effects_barrier()
     assert (len(prints), len(reads)) == (1, 2)
 
 

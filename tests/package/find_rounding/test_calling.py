@@ -73,7 +73,6 @@ def test_a_print_runs_once():
         return rms_norm(x)
 
     first_cause(logged, SPIKE)
-    jax.effects_barrier()
     assert len(seen) == 1
 
 

@@ -193,7 +193,16 @@ def test_every_cure_has_a_case():
     assert tested == {x for x in vars(cures).values() if isinstance(x, Cure)}
 
 
-@pytest.mark.parametrize("name", CASES)
+ON_A_CPU = {
+    "constant": cpu_only("a GPU's compiler skips this rounding"),
+    "broadcast": cpu_only("a GPU adds these up in float32"),
+    "precision": cpu_only("a GPU lacks this algorithm, and tests/gpu has TF32"),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=ON_A_CPU.get(name, ())) for name in CASES]
+)
 def test_the_cure_is_printed_and_works(name):
     cure, case, half, is_in_gradient = CASES[name]
 

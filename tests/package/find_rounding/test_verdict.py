@@ -357,3 +357,15 @@ def test_a_long_loop_that_does_end_is_waited_for():
         return lax.while_loop(lambda x: x < 200_000, lambda x: x + 1, x)
 
     assert find_rounding(count)(jnp.float32(0)).ok
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_a_decay_that_is_rounded_away_is_not_ok(dtype):
+    def decayed(w, rate):
+        return w * (1 - rate)
+
+    w = jnp.asarray(normal(512), "float32" if dtype else "bfloat16")
+    report = find_rounding(decayed, dtype)(w, 1e-3)
+    assert report.causes[0].source == "return w * (1 - rate)", report
+    assert find_rounding(decayed, dtype)(w, 0.01).ok
+    assert find_rounding(decayed, dtype)(w, 0.0).ok

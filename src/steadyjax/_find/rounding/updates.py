@@ -35,7 +35,7 @@ def spoiled_updates(trials: Trials, results: Results) -> dict[str, np.ndarray]:
 
 
 def _sums(program: ir.Program, given: Iterable[bool] = ()) -> list[bool]:
-    """For each result, whether the last arithmetic that it had may be a sum."""
+    """For each result, whether the last arithmetic that it had may be an update."""
     sums = set(compress(program.inputs, given))
     for equation in program.equations:
         inputs = [x in sums for x in equation.inputs]
@@ -46,9 +46,20 @@ def _sums(program: ir.Program, given: Iterable[bool] = ()) -> list[bool]:
             )
             inner = [_sums(body, inputs if is_call else ()) for body in bodies]
             sums.update(compress(equation.outputs, map(any, zip(*inner, strict=True))))
-        elif has(equation.name, Trait.ADDS) or (
-            any(inputs)
-            and has(equation.name, Trait.EXACT, Trait.RECASTS, Trait.IDENTITY)
+        elif (
+            has(equation.name, Trait.ADDS)
+            or _is_slight_decay(equation)
+            or (
+                any(inputs)
+                and has(equation.name, Trait.EXACT, Trait.RECASTS, Trait.IDENTITY)
+            )
         ):
             sums.update(equation.outputs)
     return [x in sums for x in program.outputs]
+
+
+def _is_slight_decay(equation: ir.Equation) -> bool:
+    """Whether it multiplies by a constant that bfloat16 can't tell from 1."""
+    factors = (x.value for x in equation.inputs if isinstance(x, ir.Literal))
+    is_near_one = (x.size == 1 and abs(complex(x.item()) - 1) < 2**-9 for x in factors)
+    return equation.name == "mul" and any(is_near_one)
