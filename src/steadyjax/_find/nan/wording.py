@@ -105,8 +105,9 @@ def _inside(step: Computed) -> str:
 
 
 def _inside_of(place: Place) -> str:
-    function = place.library_function
-    return f", inside {function}" if function and function not in OBVIOUS else ""
+    function = place.library_function or "_"
+    is_plain = function.startswith("_") or function in OBVIOUS
+    return "" if is_plain else f", inside {function}"
 
 
 def _library_line(frame: Frame | None) -> list[str]:
