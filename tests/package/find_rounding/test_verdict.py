@@ -116,6 +116,12 @@ def test_values_that_cross_a_relu_are_no_lines_fault(depth):
     assert "fall on the other side of the ReLU" in text(report)
 
 
+def test_a_loop_that_calls_back_is_not_compiled_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.delattr("steadyjax._find.rounding.tape.io_callback")
+    test_values_that_cross_a_relu_are_no_lines_fault(depth=16)
+
+
 def test_a_tolerance_below_what_a_relu_makes_blames_no_line():
     report = find_rounding(RELU_GRADIENT, "bfloat16", 0.015)(*network(3, 1.4, 256))
     assert not report.ok and report.causes == () and "the ReLU" in text(report)

@@ -132,24 +132,22 @@ class Tape:
         ]
 
     def _recall(self, op: Operation, index: int, value: Any) -> Any:
+        play = partial(self._play, op, index)
         if not isinstance(value, jax.core.Tracer):
-            return self._play(op, index, value)
-        # An ordered callback can crash a GPU's compiler. So each has its own track,
-        # which the loop's iterations go through in order.
-        play = partial(self._play, op, object())
+            return play(value)
         # A callback's thread has no 64-bit dtypes.
         with jax.enable_x64(False):
             dtype = jax.dtypes.canonicalize_dtype(value.dtype)
         sent = value.astype(dtype)
         kind = jax.ShapeDtypeStruct(sent.shape, dtype)
-        return io_callback(play, kind, sent).astype(value.dtype)
+        return io_callback(play, kind, sent, ordered=True).astype(value.dtype)
 
-    def _play(self, op: Operation, track: Hashable, value: Any) -> np.ndarray:
-        own, recorded = np.array(value), self.recorded[op, track]
+    def _play(self, op: Operation, index: int, value: Any) -> np.ndarray:
+        own, recorded = np.array(value), self.recorded[op, index]
         if self.runs == 1:
             recorded.append(own)
-        position = self.positions[op, track]
-        self.positions[op, track] += 1
+        position = self.positions[op, index]
+        self.positions[op, index] += 1
         if op in self.free or position >= len(recorded):  # A loop may go on for longer.
             return own
         if not is_float(own):

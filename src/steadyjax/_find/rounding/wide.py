@@ -153,7 +153,10 @@ class WideProgram(Evaluator[Uncast]):
         return inside.program(call.body, inputs, context)
 
     def compiles(self, equation: ir.Equation) -> bool:
-        return equation in self.long_loops
+        if equation not in self.long_loops:
+            return False
+        # A watcher calls back from the loop, and that can crash a GPU's compiler.
+        return jax.default_backend() == "cpu" or not self._is_watched(equation)
 
     def traced(
         self, flow: ir.Equation, inputs: list[list[Wide]], contexts: list[Context]
@@ -162,10 +165,7 @@ class WideProgram(Evaluator[Uncast]):
         if contexts[0].is_traced:
             return super().traced(flow, inputs, contexts)
         tags = [value.tag for value in inputs[0]]
-        ops = ir.operations_in(*flow.bodies)
-        watcher = self.watcher
-        if watcher and not any(watcher.watches(op, is_traced=True) for op in ops):
-            watcher = None
+        watcher = self.watcher if self._is_watched(flow) else None
         # If it held the dict that holds it, the wide weights would outlive the search.
         outer = replace(self, jitted={}, watcher=watcher)
 
@@ -184,6 +184,11 @@ class WideProgram(Evaluator[Uncast]):
         state = self.switches.settings, self.switches.peak, self.limits.left
         results = self.jitted[key](*state, list(map(arrays_of, inputs)))
         return [list(map(Value, own)) for own in results]
+
+    def _is_watched(self, flow: ir.Equation) -> bool:
+        """Whether the watcher would see into it, were it compiled."""
+        watcher, ops = self.watcher, ir.operations_in(*flow.bodies)
+        return bool(watcher and any(watcher.watches(op, is_traced=True) for op in ops))
 
     def _used(self, value: Wide, place: Place | None, operation: str) -> Any:
         """The array that an operation gets."""
