@@ -192,8 +192,8 @@ def test_an_error_in_the_middle_of_a_loop(replayed):
 
 
 def test_progress_counts_iterations(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
+    for wait in "QUIET_SECONDS", "SECONDS_BETWEEN_LOG_LINES", "SECONDS_BETWEEN_UPDATES":
+        monkeypatch.setattr(progress, wait, 0)
     the_cause(partial(with_scan, lambda i, x: root(x, i == BAD)), X)
     assert "iteration 700 of 2,000," in text(capsys.readouterr().err)
 
