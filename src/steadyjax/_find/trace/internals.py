@@ -20,7 +20,8 @@ NUMERICAL_FOLDERS = {"nn", "numpy", "ops", "scipy"}  # Not JAX's plumbing.
 OPERATOR_FILES = {"array_methods.py", "ufunc_api.py", "ufuncs.py"}
 UNIFORM_DRAW = "_uniform"  # The jitted function inside `jax.random.uniform`.
 CUSTOM_VJP_CALL = "custom_vjp.__call__"
-BACKWARD_RULE_CALL = "_flatten_bwd"  # It is in a traceback from JAX 0.12.2.
+# From JAX 0.12.2, one of these is in the traceback of a backward rule.
+BACKWARD_RULE_CALLS = {"_flatten_bwd", "_custom_vjp_bwd.<locals>.rule"}
 # The jitted functions of `jax.numpy` that pass over a NaN on purpose.
 SKIPS_NAN = re.compile(r"_?nan|fmax$|fmin$")
 PRINT = "debug_print"

@@ -153,7 +153,8 @@ class Place:
     def is_in_custom_backward(self) -> bool:
         """Whether a `custom_vjp`'s backward rule holds it, with or without lines."""
         functions = (frame.function for frame in self.frames())
-        return self.is_in_backward_rule or internals.BACKWARD_RULE_CALL in functions
+        has_lines = not internals.BACKWARD_RULE_CALLS.isdisjoint(functions)
+        return has_lines or self.is_in_backward_rule
 
     @cached_property
     def numerical_call(self) -> Hashable:
