@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from steadyjax._find.nan.report import NanReport
+from steadyjax._find.trace.internals import CALLBACK_ERROR
 
 
 class NanError(FloatingPointError):
@@ -51,7 +52,7 @@ def is_failed_check(error: Exception) -> bool:
         return True
     text = str(error)
     return isinstance(error, checkify.JaxRuntimeError) or (
-        "CpuCallback error" in text and "KeyboardInterrupt" not in text
+        CALLBACK_ERROR in text and "KeyboardInterrupt" not in text
     )
 
 

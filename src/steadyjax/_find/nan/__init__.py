@@ -88,10 +88,12 @@ def _is_number(leaf: Any) -> bool:
 
 def _outcome(invocation: Invocation, trace: Trace) -> Outcome:
     try:
-        results = jax.block_until_ready(invocation.call(on_copies=trace.donates))
-    except (
-        Exception
-    ) as error:  # Its Python code has run once, so this came at run time.
+        if trace.donates:
+            results = trace.call_on_copies()
+        else:
+            results = invocation.call(on_copies=False)
+        jax.block_until_ready(results)
+    except Exception as error:  # It has been traced, so this came at run time.
         return Outcome({}, error)
     kinds = {name: classify(array) for name, array in results.items()}
     return Outcome({name: each for name, each in kinds.items() if each is not None})

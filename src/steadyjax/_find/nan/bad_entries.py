@@ -201,14 +201,14 @@ def as_nan(mask: Mask | None, ndim: int) -> Kinds | None:
     return kinds.reshape(kinds.shape or (1,) * ndim)
 
 
-def on_host(array: Any) -> Any:
+def numpy_or_tracer(array: Any) -> Any:
     """In NumPy, unless it is part of a loop that is being compiled."""
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
 def compact(array: Any) -> NDArray[Any]:
     """Keep one entry of each axis along which the array doesn't change."""
-    kept: NDArray[Any] = on_host(array)
+    kept: NDArray[Any] = numpy_or_tracer(array)
     if not isinstance(kept, np.ndarray):
         return kept
     if kept.size and kept.min() == kept.max():

@@ -16,7 +16,7 @@ from steadyjax._find.nan.bad_entries import (
     as_nan,
     bad_entries,
     compact,
-    on_host,
+    numpy_or_tracer,
 )
 from steadyjax._find.nan.lineage import Lineage
 from steadyjax._find.nan.links import (
@@ -96,7 +96,7 @@ def reached(
         return outputs
     settling = []
     for operand, mask in zip(operands, unsound, strict=True):
-        settles = compact(on_host(operand) == decisive)
+        settles = compact(numpy_or_tracer(operand) == decisive)
         settling.append(settles if mask is None else settles & ~mask)
     (settled,) = links.forward(settling)
     assert settled is not None

@@ -7,8 +7,6 @@ from enum import IntEnum
 from steadyjax._find.trace.places import Place
 from steadyjax._find.trace.primitives import Trait, has
 
-GROWING = Trait.ADDS, Trait.MULTIPLIES, Trait.PRODUCT, Trait.RECASTS
-
 
 class Stage(IntEnum):
     FORWARD = 0
@@ -44,7 +42,7 @@ def descended(
         is_constant=is_given and all(p.is_constant for p in parents),
         stage=max([_stage_of(place), *(p.stage_at(place) for p in parents)]),
         made_in=call if is_own else None,
-        is_overflow=(is_new and has(name, *GROWING))
+        is_overflow=(is_new and is_sum_product_or_cast(name))
         or any(p.is_overflow for p in parents),
         is_summed=mixes(name) or any(p.is_summed for p in parents),
         stands_for_nan=any(p.stands_for_nan for p in parents),
@@ -68,6 +66,10 @@ def merged(parts: Sequence[Lineage]) -> Lineage:
 def mixes(name: str) -> bool:
     """Whether one bad entry spoils what many good ones would have given."""
     return has(name, Trait.RUNNING, Trait.PRODUCT) and not has(name, Trait.SCATTERS)
+
+
+def is_sum_product_or_cast(name: str) -> bool:
+    return has(name, Trait.ADDS, Trait.MULTIPLIES, Trait.PRODUCT, Trait.RECASTS)
 
 
 def _stage_of(place: Place) -> Stage:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-from steadyjax._find.nan.bad_entries import Mask, compact, on_host
+from steadyjax._find.nan.bad_entries import Mask, compact, numpy_or_tracer
 from steadyjax._find.trace.function import is_float
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Operation
@@ -328,7 +328,7 @@ def _spread(
         order = [shared.index(label) for label in target if label in shared]
         with_new_axes = tuple(slice(None) if x in shared else None for x in target)
         spread.append(
-            on_host(mask.any(unshared)).transpose(order)[(..., *with_new_axes)]
+            numpy_or_tracer(mask.any(unshared)).transpose(order)[(..., *with_new_axes)]
         )
     return union(spread)
 
@@ -345,7 +345,7 @@ def _numbers(mask: Mask | None, like: Any) -> Any:
     """A tangent for `like`, with ones where the mask is true."""
     if not is_float(like):
         return np.zeros(like.shape, jax.dtypes.float0)
-    values = on_host(False if mask is None else mask).astype(like.dtype)
+    values = numpy_or_tracer(False if mask is None else mask).astype(like.dtype)
     return jax.device_put(_broadcast(values, like.shape))
 
 
@@ -354,4 +354,4 @@ def _broadcast(array: Any, shape: Shape) -> Any:
 
 
 def _nonzero(tangent: Any) -> Mask | None:
-    return compact(on_host(tangent) != 0) if is_float(tangent) else None
+    return compact(numpy_or_tracer(tangent) != 0) if is_float(tangent) else None

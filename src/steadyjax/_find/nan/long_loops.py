@@ -112,9 +112,8 @@ class LongLoops:
 
         if_not_dropped = Alarm.DOUBT if skipping.has_let_through else Alarm.NEW
         alarms = np.array([*map(alarm, lookouts), if_not_dropped], np.int32)
-        # Devices can share it, unless it asks which of them is running.
-        indices = contexts[0].device.indices if compiled.collectives_in(loop) else {}
-        if (key := (loop, followed, *indices.values())) not in self.stretches:
+        key = loop, followed, compiled.device_key(loop, contexts[0].device)
+        if key not in self.stretches:
             self.stretches[key] = watch.compiled_stretch(
                 loop, lookouts, followed, contexts
             )

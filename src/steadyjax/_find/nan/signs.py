@@ -4,6 +4,7 @@ from enum import Flag, auto
 
 from steadyjax._find.nan.bad_entries import NAN, Computed
 from steadyjax._find.nan.faults import Fault, operands_of
+from steadyjax._find.nan.lineage import is_sum_product_or_cast
 from steadyjax._find.trace.primitives import Trait, has
 
 # Besides sums, products and casts, these can be too large away from any pole.
@@ -92,4 +93,4 @@ def _multiplies(name: str) -> bool:
 
 
 def _grows(name: str) -> bool:
-    return name in GROWING or _multiplies(name) or has(name, Trait.ADDS, Trait.RECASTS)
+    return name in GROWING or is_sum_product_or_cast(name)

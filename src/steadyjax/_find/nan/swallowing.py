@@ -4,8 +4,6 @@ It always is for a NaN. An infinity is an ordinary number to a comparison or a s
 so one counts only where it is known to give a wrong answer or to hide one.
 """
 
-import jax.numpy as jnp
-
 from steadyjax._find.nan.bad_entries import (
     INFINITE,
     NAN,
@@ -15,6 +13,7 @@ from steadyjax._find.nan.bad_entries import (
 )
 from steadyjax._find.nan.lineage import Lineage, Stage
 from steadyjax._find.nan.marks import Applied
+from steadyjax._find.trace.function import is_inexact
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Equation, Operation
 
@@ -92,4 +91,4 @@ def _takes_floats(equation: Equation) -> bool:
 
 def _is_float(kind: object) -> bool:
     dtype = getattr(kind, "dtype", None)
-    return dtype is not None and bool(jnp.issubdtype(dtype, jnp.inexact))
+    return dtype is not None and is_inexact(dtype)

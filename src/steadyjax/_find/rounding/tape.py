@@ -12,8 +12,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from steadyjax._find.rounding.operations import Apply
-from steadyjax._find.trace.function import is_float
-from steadyjax._find.trace.internals import is_differentiated
+from steadyjax._find.trace.function import is_float, is_inexact
 from steadyjax._find.trace.primitives import Trait, has
 from steadyjax._find.trace.program import Operation
 
@@ -33,8 +32,7 @@ def chooses_a_slope(op: Operation) -> bool:
     if op.name in ("select_n", "select_and_scatter_add"):
         return op.place.is_backward
     if op.name == "eq":  # This is how the derivative of a max finds the winner.
-        stacks = (place.origin.name_stack for place in op.place.outwards())
-        return _are_floats(op.operand_types) and any(map(is_differentiated, stacks))
+        return _are_floats(op.operand_types) and op.place.is_differentiated
     return is_adams_quotient(op)
 
 
@@ -59,7 +57,7 @@ def ranks(op: Operation) -> bool:
 
 
 def _are_floats(kinds: Iterable[Any]) -> bool:
-    return all(jnp.issubdtype(kind.dtype, jnp.inexact) for kind in kinds)
+    return all(is_inexact(kind.dtype) for kind in kinds)
 
 
 def _held_near_zero(recall: Callable[[int, Any], Any], gradient: Any, step: Any) -> Any:

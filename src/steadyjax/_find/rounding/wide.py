@@ -16,7 +16,7 @@ from steadyjax._find.rounding.operations import Apply, Rule
 from steadyjax._find.rounding.sites import NOISE, site_at
 from steadyjax._find.rounding.switches import Switches
 from steadyjax._find.trace import program as ir
-from steadyjax._find.trace.compiled import collectives_in
+from steadyjax._find.trace.compiled import device_key
 from steadyjax._find.trace.context import Context
 from steadyjax._find.trace.devices import exchanged
 from steadyjax._find.trace.evaluator import Evaluator, Run
@@ -177,9 +177,8 @@ class WideProgram(Evaluator[Uncast]):
             wide = replace(outer, switches=switches, limits=limits)
             return list(map(arrays_of, wide.traced(flow, values, inside)))
 
-        # Devices can share it, unless it asks which of them is running.
-        indices = contexts[0].device.indices if collectives_in(flow) else {}
-        if (key := (flow, watcher, *indices.values())) not in self.jitted:
+        key = flow, watcher, device_key(flow, contexts[0].device)
+        if key not in self.jitted:
             self.jitted[key] = jax.jit(wide_loop)
         state = self.switches.settings, self.switches.peak, self.limits.left
         results = self.jitted[key](*state, list(map(arrays_of, inputs)))

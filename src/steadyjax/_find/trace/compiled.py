@@ -28,7 +28,7 @@ LONG = 16  # Iterations. For fewer, compiling takes longer than it saves.
 SMALL = 2**17  # Entries that an average operation reads and writes.
 
 
-def is_long_loop(equation: ir.Equation, fewest: int = LONG) -> bool:
+def is_long_loop(equation: ir.Equation, fewest: int) -> bool:
     if not isinstance(equation, ir.Scan | ir.While):
         return False
     if any(map(subgroups, collectives_in(equation))):
@@ -50,6 +50,11 @@ def is_worth_compiling(equation: ir.Equation) -> bool:
 
 def collectives_in(flow: ir.Equation) -> list[ir.Collective]:
     return [x for x in ir.equations_in(*flow.bodies) if isinstance(x, ir.Collective)]
+
+
+def device_key(flow: ir.Equation, device: Device) -> tuple[int, ...]:
+    """Devices share a compiled loop, unless it asks which of them is running."""
+    return tuple(device.indices.values()) if collectives_in(flow) else ()
 
 
 def exchange_axes(flow: ir.Equation, device: Device) -> tuple[ir.Axis, ...]:

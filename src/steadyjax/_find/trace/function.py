@@ -39,6 +39,14 @@ class Trace(NamedTuple):
     def donates(self) -> bool:
         return internals.donates(self.jaxpr)
 
+    def call_on_copies(self) -> dict[str, Any]:
+        """A function may donate an array that it holds. Its trace can take a copy."""
+        run = internals.with_constants(self.jaxpr, _copied)
+        with warnings.catch_warnings():  # Its caller may have silenced this one.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            results = run(*(_copied(array) for _, array in self.inputs))
+        return dict(zip(self.output_names, results, strict=True))
+
 
 class Wrapper:
     """One of ours round a user's function. It can't be traced, so we look inside it."""
@@ -129,20 +137,12 @@ class Invocation:
         return Trace(jaxpr, inputs, output_names)
 
     def call(self, on_copies: bool) -> dict[str, Any]:
-        """Run the function as its user would, and return its results by name.
-
-        A function that donates may hold the array itself. Only its trace can be given
-        a copy of that.
-        """
+        """Run the function as its user would, and return its results by name."""
         if not on_copies:
             return self._results(self.leaves)
         with jax.disable_jit(False):
             trace = self.trace()
-        run = internals.with_constants(trace.jaxpr, _copied)
-        with warnings.catch_warnings():  # Its caller may have silenced this one.
-            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            results = run(*(_copied(array) for _, array in trace.inputs))
-        return dict(zip(trace.output_names, results, strict=True))
+        return trace.call_on_copies()
 
     def _results(self, leaves: list[Any]) -> dict[str, Any]:
         """What it returns, or stores in an argument as Flax NNX does."""
@@ -177,12 +177,12 @@ class Invocation:
 def is_float(leaf: Any) -> bool:
     """Whether this is a number or an array that could hold a NaN."""
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
-        return _is_inexact(leaf.dtype)
+        return is_inexact(leaf.dtype)
     return isinstance(leaf, float | complex)
 
 
 @cache
-def _is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 

@@ -25,6 +25,7 @@ BACKWARD_RULE_CALLS = {"_flatten_bwd", "_custom_vjp_bwd.<locals>.rule"}
 # The jitted functions of `jax.numpy` that pass over a NaN on purpose.
 SKIPS_NAN = re.compile(r"_?nan|fmax$|fmin$")
 PRINT = "debug_print"
+CALLBACK_ERROR = "CpuCallback error"  # In the message, on a GPU too.
 CALLBACK_LOG = "jax._src.callback"
 
 # A name stack is such as "transpose(jvp(encoder))/attention".
