@@ -235,8 +235,10 @@ def test_a_result_that_hides_its_arrays_is_not_called_ok():
 
     with pytest.raises(TypeError, match=r"Metrics.*not a pytree"):
         find_nan(lambda x: Metrics(bad_log(x)))(jnp.ones(()))
-    report = find_nan(lambda x: print(bad_log(x)))(jnp.ones(2))
-    assert not report.ok and "no arrays" in text(report)
+    for use in jnp.sum, jnp.argmax:
+        report = find_nan(lambda x, use=use: print(use(bad_log(x))))(jnp.ones(2))
+        assert not report.ok and "no arrays" in text(report)
+    assert not find_nan(lambda x: print(bad_log(x)))(jnp.ones(2)).ok
 
 
 class Batch(NamedTuple):

@@ -42,6 +42,9 @@ class Findings(NamedTuple):
 def judged(
     trace: Trace, outcome: Outcome, caller: Frame, progress: Progress
 ) -> NanReport:
+    if not (trace.output_names or outcome.error):
+        notes = ("It returns no arrays to check.",)
+        return NanReport((), (), notes, _was_checked=False)
     try:
         program = read(trace.jaxpr, with_nans_kept, keeps_checks=bool(outcome.error))
         may_hide = any(
@@ -49,8 +52,7 @@ def judged(
             for op in operations_in(program)
         )
         if not (outcome.bad_results or outcome.error or may_hide):
-            notes = () if trace.output_names else ("It returns no arrays to check.",)
-            return NanReport((), (), notes, _was_checked=not notes)
+            return NanReport((), (), ())
         findings = _closest_look(program, trace, outcome, progress)
     except NotImplementedError as why:
         spoiled, notes = tuple(outcome.bad_results), (f"It can't be replayed: {why}.",)
