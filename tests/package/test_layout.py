@@ -51,7 +51,7 @@ def test_imports_run_downwards(folder, prefix, layers):
                 assert other == own or depth[other] > depth[own], (path, module)
 
 
-def test_only_public_jax_is_imported():
-    modules = [m for path in PACKAGE.rglob("*.py") for m in imported_modules(path)]
-    assert "jax.numpy" in modules
-    assert [m for m in modules if m.startswith("jax") and "._" in m] == []
+def test_private_jax_is_imported_only_where_its_absence_is_survived():
+    imports = {(p.name, m) for p in PACKAGE.rglob("*.py") for m in imported_modules(p)}
+    private = {(file, m) for file, m in imports if m.startswith("jax") and "._" in m}
+    assert private == {("dispatch.py", f"jax._src.{x}") for x in ("config", "pjit")}

@@ -19,6 +19,7 @@ from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
 from steadyjax import LossScale, NanError, _stop, find_nan, stop_on_nan
+from steadyjax._stop.replay import replayed
 from tests.package.devices import two_devices
 
 GOOD = np.ones((2, 4), np.float32)
@@ -69,7 +70,7 @@ def assert_blames_the_line(error):
 @pytest.fixture
 def replays(monkeypatch):
     seen = []
-    monkeypatch.setattr(_stop, "find_nan", lambda f: seen.append(f) or find_nan(f))
+    monkeypatch.setattr(_stop, "replayed", lambda *a: seen.append(1) or replayed(*a))
     return seen
 
 
@@ -191,8 +192,8 @@ def test_a_step_that_logs_runs_and_stops(is_pmap):
     two_in = run(step, state(), [GOOD] * 2)
     assert len(log) == 2
     error = stopped(step, two_in, BAD)
-    assert not error.report.ok and "result[1]" in error.report.spoiled
-    assert "traced" in error.report.notes[0]
+    assert len(log) == 3 and "result[1]" in error.report.spoiled
+    assert_blames_the_line(error)
     assert_same(error.inputs[0], run(inner, state(), [GOOD] * 2))
 
 
@@ -209,7 +210,11 @@ def test_a_donation_that_comes_without_warning_is_admitted_and_then_expected():
 @pytest.mark.parametrize("fault", [nan, inf])
 def test_a_fault_that_does_not_recur(fault):
     flukes = [fault]
-    step = stop_on_nan(lambda w: w * (flukes.pop() if flukes else 1))
+
+    def flaky(w):
+        return w * (flukes.pop() if flukes else 1)
+
+    step = stop_on_nan(jax.jit(lambda w: jax.pure_callback(flaky, w, w)))
     error = stopped(step, jnp.ones(3))
     assert not error.report.ok and "didn't recur" in str(error)
 
@@ -233,7 +238,7 @@ class Metrics:
     ],
 )
 def test_one_nan_is_seen_in_any_kind_of_result(result, monkeypatch):
-    monkeypatch.setattr(_stop, "find_nan", None)
+    monkeypatch.setattr(_stop.replay, "examined", None)
     error = stopped(stop_on_nan(lambda: ("text", 1, jnp.ones(2), result())))
     assert [name[:9] for name in error.report.spoiled] == ["result[3]"]
 
@@ -583,18 +588,11 @@ def test_a_mask_that_cannot_be_followed_is_replayed_only_if_it_moves(
     monkeypatch, replays
 ):
     monkeypatch.setattr(_stop, "MANY_REPLAYS", 3)
-    effects = []
-
-    @stop_on_nan
-    @jax.jit
-    def step(x):
-        x = io_callback(lambda x: effects.append(1) or x, x, x)
-        return jnp.where(x > 0, x, -inf)
-
+    # A stand-in for -inf doesn't survive this temperature.
+    step = stop_on_nan(jax.jit(lambda x: jnp.where(x > 0, x, -inf) / 1e20))
     for _ in range(3):
-        effects.clear()
         step(moving_mask(0).astype(np.float32))
-    assert len(effects) == len(replays) == 1
+    assert len(replays) == 1
     with pytest.warns(UserWarning, match="keep moving"):
         for number in 1, 2:
             step(moving_mask(number).astype(np.float32))
@@ -653,37 +651,19 @@ def calls_back(f):
     return jax.jit(lambda x, limit: f(io_callback(np.float32, kind, x), limit))
 
 
-@pytest.mark.parametrize("wrap", [draws_its_batch, logs, calls_back])
-def test_an_overflow_that_mimics_a_setting_stops_the_next_call_at_latest(wrap):
+@pytest.mark.parametrize("wrap", [jax.jit, draws_its_batch, logs, calls_back])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_overflow_that_mimics_a_setting_stops_that_call(wrap, sign):
     def clipped(x, limit):
         size = jnp.exp(x)  # guilty
-        return jnp.minimum(size, limit)
+        return jnp.minimum(size, limit) if sign > 0 else jnp.maximum(-size, limit)
 
-    step = stop_on_nan(wrap(clipped))
-    with pytest.raises(NanError) as caught:
-        for x in 100.0, 1.0:
-            step(x, inf)
-    error = caught.value
-    assert (error.number, error.inputs) == (0, (100.0, inf))
-    assert error.report.spoiled == ("result",)
-    if wrap is not logs:
-        assert_blames_the_line(error)
+    error = stopped(stop_on_nan(wrap(clipped)), 100.0, sign * inf)
+    assert error.inputs == (100.0, sign * inf) and error.report.spoiled == ("result",)
+    assert_blames_the_line(error)
 
 
-def test_an_overflow_is_seen_where_a_step_with_a_callback_had_a_placeholder():
-    def perplexity(x, is_due):
-        value = jnp.exp(x)  # guilty
-        return jnp.where(is_due, value, inf)
-
-    step = stop_on_nan(calls_back(perplexity))
-    with pytest.raises(NanError) as caught:
-        for is_due in False, False, True, False:
-            step(100.0, is_due)
-    assert caught.value.number == 2
-    assert_blames_the_line(caught.value)
-
-
-@pytest.mark.parametrize("wrap", [draws_its_batch, logs, calls_back])
+@pytest.mark.parametrize("wrap", [jax.jit, draws_its_batch, logs])
 @pytest.mark.parametrize("convert", [lambda x: x, float, np.asarray])
 def test_a_best_loss_that_the_loop_carries_or_resets_is_no_overflow(
     wrap, convert, replays
@@ -694,17 +674,67 @@ def test_a_best_loss_that_the_loop_carries_or_resets_is_no_overflow(
     assert best == 4 and not replays
 
 
-@pytest.mark.parametrize("source", ["iterator", "callback"])
-@pytest.mark.parametrize("keep", [lambda x: jnp.arange(4) < 3, lambda x: x % 2 > 0])
-def test_a_replay_never_skips_a_batch_in_silence(source, keep):
-    batches = (np.float32([n, n + 1, n + 2, n + 3]) for n in itertools.count())
+def numbered_batches():
+    return (np.float32([n, n + 1, n + 2, n + 3]) for n in itertools.count())
 
-    def step(w):
-        x = next(batches) if source == "iterator" else io_callback(batches.__next__, w)
-        return w + x, jnp.where(keep(x), x, -inf)
 
-    step = stop_on_nan(step if source == "iterator" else jax.jit(step))
-    assert "an inner function" in " ".join(str(stopped(step, jnp.zeros(4))).split())
+def test_a_callback_is_not_repeated_for_an_infinity_that_does_not_need_it():
+    batches = numbered_batches()
+
+    @stop_on_nan
+    @jax.jit
+    def step(w, best, keep):
+        x = io_callback(batches.__next__, w, ordered=True)
+        return w + x, 0.9 * best, jnp.where(keep, 0, -inf)
+
+    w, best = jnp.zeros(4), jnp.float32(inf)
+    for number in range(3):
+        w, best, _ = step(w, best, moving_mask(number))
+    assert w[0] == 0 + 1 + 2 and next(batches)[0] == 3
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda x, history: jnp.where(x % 2 > 0, x, -inf),
+        lambda x, history: history.at[0].set(x[0]),
+    ],
+    ids=["a mask", "a history"],
+)
+def test_an_infinity_that_needs_a_callback_s_batch_is_refused_at_once(result):
+    batches = numbered_batches()
+    step = stop_on_nan(jax.jit(lambda h: result(io_callback(batches.__next__, h), h)))
+    message = " ".join(str(stopped(step, jnp.full(4, inf))).split())
+    assert "an io_callback" in message and "its batch as an argument" in message
+
+
+def test_a_history_in_a_ref_is_followed():
+    @stop_on_nan
+    @jax.jit
+    def step(history, number, x):
+        history[number] = jnp.exp(x)
+
+    history = jax.new_ref(jnp.full(4, inf))
+    for number in range(2):
+        step(history, number, 1.0)
+    assert stopped(step, history, 2, 100.0).number == 2
+
+
+@two_devices
+def test_a_best_loss_inside_shard_map(replays):
+    mesh = jax.make_mesh((2,), ("i",))
+
+    @stop_on_nan
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    def step(best, x):
+        value = jnp.exp(x)  # guilty
+        return jnp.where(x > 0, jnp.minimum(best, value), best)
+
+    place = partial(jax.device_put, device=jax.NamedSharding(mesh, jax.P("i")))
+    best = step(place(np.full(2, inf)), place(np.float32([1, 0])))
+    assert not replays
+    assert_blames_the_line(stopped(step, best, place(np.float32([1, 100]))))
 
 
 def test_a_step_with_an_iterator_that_it_leaves_alone_may_return_a_mask():

@@ -1,9 +1,10 @@
 """`stop_on_nan`.
 
-Before a `call`, it copies what `donation` expects the step to delete. After it, one sum
-of each result shows if any is bad. `infinities` knows those that are meant, with the
-help of `stand_ins`, and `history` and `guards` know a step that was skipped. Anything
-else goes to `find_nan`.
+Before a `call`, it copies what `donation` expects the step to delete. A step that isn't
+compiled leaves a `recording`, through `dispatch`. After the call, one sum of each
+result shows if any is bad. `infinities` knows those that are meant, with the help of
+`stand_ins`, and `history` and `guards` know a step that was skipped. Anything else gets
+a `replay` in `find_nan`.
 """
 
 import functools
@@ -13,18 +14,21 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
-from steadyjax._find.nan import find_nan
 from steadyjax._find.nan.report import NanReport
 from steadyjax._find.report.text import paragraph
 from steadyjax._find.trace.function import Wrapper, unbound
-from steadyjax._find.trace.leak_guard import can_undo, undone
 from steadyjax._stop import guards
 from steadyjax._stop.arrays import Copier
 from steadyjax._stop.call import Arguments, Call, Infinity, Results
 from steadyjax._stop.donation import Donations
 from steadyjax._stop.error import NanError, is_failed_check
 from steadyjax._stop.history import History, weights
-from steadyjax._stop.infinities import MeantInfinities, not_in_arguments, not_state
+from steadyjax._stop.infinities import (
+    MeantInfinities,
+    masked_by_flags,
+    not_in_arguments,
+)
+from steadyjax._stop.replay import replayed
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
@@ -34,26 +38,22 @@ BAD_RESULT = "gave a NaN or an infinity"
 RAISED = "raised an error, with a NaN or an infinity behind it"
 STUCK = "left its LossScale stuck: steps keep failing at the smallest scale"
 NOT_AGAIN = (
-    "The fault didn't recur when the call was replayed. So the step depends on more "
-    "than its arguments, such as a global, a callback or the order of a GPU's sums, or "
-    "the hardware is at fault."
+    "The fault didn't recur when the call was replayed. So it came from outside JAX's "
+    "operations, as from NumPy or a callback, or depends on the order of a GPU's sums, "
+    "or the hardware is at fault."
 )
 DRAWS = (
-    "The step gave other results when it was replayed, as one that draws its own batch "
-    "does. So there is no telling a mask's infinity from an overflow."
+    "This result depends on what an io_callback returned, which can't be had again. So "
+    "there is no telling a given infinity from an overflow."
 )
 IF_MEANT = (
     "If the infinity is meant, return a finite number in its place. Or put stop_on_nan "
-    "around an inner function, which gets its batch as an argument and returns arrays."
+    "around a jitted function, which gets its batch as an argument and returns arrays."
 )
 SLOW = (
     "stop_on_nan has replayed {count} healthy calls, because the infinities in {name} "
     "keep moving or might hide an overflow, and it can't follow them compiled. That is "
     "slow. Return a finite number in their place."
-)
-NOT_KEPT = (
-    "The step deleted an argument that it had never donated before, so there is no "
-    "copy to replay. Put stop_on_nan around the jitted function that donates."
 )
 
 
@@ -71,8 +71,9 @@ def stop_on_nan(step: Callable[Parameters, Returned]) -> Callable[Parameters, Re
 
     Args:
         step: Any function: jitted or not, donating or not, on one device or many. Put
-            ``jit`` or ``pmap`` inside the wrapper. If the step can't be traced, as with
-            ``float(loss)`` in it, the error has its inputs but can't name a line.
+            ``jit`` or ``pmap`` inside the wrapper. A plain Python step may log,
+            draw its own batches and call ``float(loss)``: what it has JAX compute is
+            recorded, and its Python code is never run twice.
 
     Returns:
         A function that takes and returns what ``step`` does. Its ``__wrapped__`` is
@@ -119,9 +120,6 @@ class WatchedStep(Wrapper):
         self._history = History()
         self._meant = MeantInfinities()
         self._skipped: Results | None = None  # The last call, if it was.
-        # The last call, if only the next one can show that its infinities were meant.
-        self._unproven: tuple[set[Infinity], Results] | None = None
-        self._can_undo: bool | None = None  # What tracing the step would change.
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -138,17 +136,13 @@ class WatchedStep(Wrapper):
         if skipped:  # Only now do we see which of its results were the state.
             self._require_clean(skipped, self._history.passed_back(call))
             del skipped
-        unproven, self._unproven = self._unproven, None
-        if unproven and (doubtful := not_state(*unproven, call)):
-            self._require_meant(doubtful, unproven[1], may_assume=False)
-        del unproven
 
         call.keep(self._donations.expected(call), self._copier)
         try:
-            returned = self.__wrapped__(*args, **kwargs)
+            returned = call.make(self.__wrapped__)
             results = Results(call, returned)  # The device's error may come only now.
         except Exception as error:
-            report = _replay(call, raised=True) if is_failed_check(error) else None
+            report = replayed(call, None) if is_failed_check(error) else None
             if isinstance(report, NanReport) and report.error and report.causes:
                 raise self._error(call, report, RAISED) from error
             raise
@@ -159,7 +153,7 @@ class WatchedStep(Wrapper):
     def _check(self, results: Results) -> None:
         call = results.call
         if any(map(guards.is_stuck, results.guards)):
-            self._stop(results, _replay(call), STUCK)
+            self._stop(results, replayed(call, results), STUCK)
 
         new = self._meant.unexplained(results)
         is_skipped = bool(results.nans or new) and self._history.was_skipped(results)
@@ -167,65 +161,50 @@ class WatchedStep(Wrapper):
             self._require_clean(results, self._history.state(results))
             self._skipped = results
         elif results.nans:
-            self._stop(results, _replay(call))
-        elif new and self._needs_replay(new, results):
-            self._require_meant(new, results, may_assume=True)
-        elif assumed := self._meant.assumed(results):
-            self._unproven = assumed, results
+            self._stop(results, replayed(call, results))
+        elif new:
+            self._require_meant(new, results)
         self._history.record(results, is_skipped)
-
-    def _needs_replay(self, new: set[Infinity], results: Results) -> bool:
-        """A replay repeats the step's effects, so it needs a reason."""
-        if new & self._not_in_arguments(results):
-            return True
-        if self._can_undo is None:
-            self._can_undo = can_undo(results.call.roots)
-        return self._can_undo and self._meant.doubts(new, results)
 
     def _require_clean(self, skipped: Results, state: set[int]) -> None:
         """A skipped step's metrics may be bad, but its state must not be."""
         state = state & weights(skipped)
         new = {x for x in self._meant.unexplained(skipped) if x.position in state}
-        if state & skipped.nans or not self._look_meant(new, skipped):
-            self._stop(skipped, _replay(skipped.call))
+        new = new and new & self._not_in_arguments(skipped)
+        if state & skipped.nans or new != self._meant.stand_ins.given(new, skipped):
+            self._stop(skipped, replayed(skipped.call, skipped))
 
-    def _require_meant(
-        self, new: set[Infinity], results: Results, may_assume: bool
-    ) -> None:
-        with undone(results.call.roots):
-            objection = self._objection(new, results, may_assume)
-        if objection is not None:
-            self._stop(results, objection, infinities=None if may_assume else new)
-        self._meant.learn(new, results)
-        if next(self._replays) == MANY_REPLAYS:
-            advice = SLOW.format(count=MANY_REPLAYS, name=results.names(new)[0])
-            warnings.warn(advice, stacklevel=4)
+    def _require_meant(self, new: set[Infinity], results: Results) -> None:
+        given = self._meant.stand_ins.given(new, results)
+        # Stand-ins alone would pass a loss that a batch's infinity has spoiled.
+        if given != new or new & self._not_in_arguments(results):
+            objection = self._objection(new, given, results)
+            if objection is not None:
+                self._stop(results, objection, infinities=new)
+        self._meant.learn(new, given, results)
 
     def _objection(
-        self, new: set[Infinity], results: Results, may_assume: bool
+        self, new: set[Infinity], given: set[Infinity], results: Results
     ) -> NanReport | str | None:
         """Why a replay doesn't show these infinities to be meant."""
-        report = _replay(results.call)
+        look_meant = new <= given | masked_by_flags(results)
+        calls_back = self._meant.stand_ins.calls_back
+        if calls_back and look_meant:  # A replay would repeat the callback.
+            return None
+        report = replayed(results.call, results)
         if isinstance(report, str):
-            is_meant = may_assume and self._look_meant(new, results)
-            return None if is_meant else f"{report} {IF_MEANT}"
+            return None if look_meant else f"{report} {IF_MEANT}"
         if report.spoiled and report.causes:
             return report
-        again = results.call.again()
-        if self._may_draw(new, results) and not results.are_like(again):
+        if calls_back:
             return f"{DRAWS} {IF_MEANT}"
         # A report is also clean if the infinities weren't there the second time.
-        return None if not report.spoiled and new <= again.infinities.keys() else report
-
-    def _may_draw(self, new: set[Infinity], results: Results) -> bool:
-        """From an iterator in its reach, or through a callback."""
-        stand_ins = self._meant.stand_ins
-        return not can_undo(results.call.roots) or stand_ins.tried(new, results) is None
-
-    def _look_meant(self, infinities: set[Infinity], results: Results) -> bool:
-        """The best answer without a replay."""
-        rest = infinities and infinities & self._not_in_arguments(results)
-        return rest == self._meant.stand_ins.given(rest, results)
+        if report.spoiled or not new <= results.repeatable.again().infinities.keys():
+            return report
+        if next(self._replays) == MANY_REPLAYS:
+            advice = SLOW.format(count=MANY_REPLAYS, name=results.names(new)[0])
+            warnings.warn(advice, stacklevel=5)
+        return None
 
     def _not_in_arguments(self, results: Results) -> set[Infinity]:
         return not_in_arguments(results, self._history.losses(results))
@@ -237,7 +216,7 @@ class WatchedStep(Wrapper):
         event: str = BAD_RESULT,
         infinities: set[Infinity] | None = None,
     ) -> NoReturn:
-        if isinstance(report, str) or report.ok:
+        if isinstance(report, str) or not (report.causes or report.spoiled):
             note = report if isinstance(report, str) else NOT_AGAIN
             names = results.names(infinities or self._not_in_arguments(results))
             report = NanReport((), names or ("a skipped step",), (note,))
@@ -252,19 +231,3 @@ class WatchedStep(Wrapper):
         message = f"{paragraph(message)}\n\n{report}"
         before = call.before()
         return NanError(message, report, call.number, before.args, before.kwargs)
-
-
-def _replay(call: Call, raised: bool = False) -> NanReport | str:
-    """The report of `find_nan`, or why there is none."""
-    if not call.is_whole:
-        return NOT_KEPT
-    before = call.before()
-    try:
-        with warnings.catch_warnings(action="ignore"):  # The call has given its own.
-            report = find_nan(before.bind(call.function))(*before.args, **before.kwargs)
-        if report.error and not raised:  # Memory may have run out.
-            raise report.error
-    except Exception as error:  # Whatever it is, the user must still get the inputs.
-        reason = str(error).partition("\n\n")[0]
-        return f"The step couldn't be replayed. {type(error).__name__}: {reason}"
-    return report

@@ -12,12 +12,22 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from steadyjax._find.trace.function import is_float
+
 
 def is_scalar(leaf: Any) -> bool:
     """Whether it is one number, or one on each device as `pmap` returns."""
     if isinstance(leaf, Array):
         return math.prod(leaf.sharding.shard_shape(leaf.shape)) == 1
     return np.size(leaf) == 1
+
+
+def is_deleted(leaf: Any) -> bool:
+    return isinstance(leaf, Array) and leaf.is_deleted()
+
+
+def floats(leaves: dict[int, Any]) -> dict[int, Any]:
+    return {i: x for i, x in leaves.items() if is_float(x) and not is_deleted(x)}
 
 
 def layout(leaf: Any) -> int:
@@ -87,7 +97,7 @@ class Copier:
             spare = [(group, []) for group in _by_devices(enumerate(arrays))]
         self.layouts = layouts
 
-        copies = list(arrays)
+        made = list(arrays)
         with jax.set_mesh(None), plain_settings():
             for group, old in spare:
                 new = [arrays[position] for position in group]
@@ -95,14 +105,14 @@ class Copier:
                     old[:] = _overwrite(old, new, True)
                 else:
                     old.clear()  # So that there are never two copies.
-                    old += _copies(new)
+                    old += copies(new)
                 for position, copy in zip(group, old, strict=True):
-                    copies[position] = copy
+                    made[position] = copy
         self.spare = spare
-        return copies
+        return made
 
 
-def _copies(arrays: list[Array]) -> Iterable[Array]:
+def copies(arrays: list[Array]) -> list[Array]:
     # To name a sharding would commit an array, but one that spans processes needs it.
     places = [None if x.is_fully_addressable else x.sharding for x in arrays]
     return list(jax.device_put(arrays, places, may_alias=False))

@@ -1,6 +1,7 @@
 """One call of a step: its arguments as they were before it, and what came of it."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -10,14 +11,11 @@ import numpy as np
 from jax.tree_util import keystr
 from numpy.typing import NDArray
 
-from steadyjax._find.distance import norm_of
-from steadyjax._find.trace.formats import eps_of
-from steadyjax._find.trace.function import is_float
-from steadyjax._find.trace.leak_guard import protected, undone
 from steadyjax._flax import tied_like
 from steadyjax._stop import arrays, guards
+from steadyjax._stop.arrays import is_deleted
+from steadyjax._stop.recording import Recording
 
-SAME = 1e-5  # A relative difference.
 TRACED = (
     "stop_on_nan looks at the values of each call, so it can't be inside `jit`, "
     "`scan`, `grad` or `vmap`. Put it outermost, as in `stop_on_nan(jax.jit(step))`. "
@@ -55,12 +53,29 @@ class Call:
         # An array that has to move to other devices isn't donated, so shardings count.
         self.kind = hash(self.structure), *self.layouts
         self.kept = _read(self.given)  # The same leaves, safe from the step.
+        self.recording: Recording | None = None
 
     def keep(self, positions: list[int], copy: arrays.Copier) -> None:
         originals = [self.given[position] for position in positions]
         copies = copy(originals, [self.layouts[position] for position in positions])
         for position, array in zip(positions, copies, strict=True):
             self.kept[position] = array
+
+    def make(self, step: Callable[..., Any]) -> Any:
+        args, kwargs = self.arguments.args, self.arguments.kwargs
+        if self.is_compiled:
+            return step(*args, **kwargs)
+        self.recording = Recording(self.given, self.kept)
+        with self.recording.on():
+            return step(*args, **kwargs)
+
+    def repeatable(self, results: list[Any]) -> "Call":
+        """A call that gives these results, and can be traced or made again."""
+        if self.recording is None:
+            return self
+        playback, inputs = self.recording.playback(results)
+        arguments = Arguments((), (playback, *inputs), {}, {})
+        return Call(operator.call, arguments, self.number)
 
     def with_leaves(self, leaves: list[Any]) -> Arguments:
         tree = jax.tree.unflatten(self.structure, leaves)
@@ -77,11 +92,6 @@ class Call:
         # `functools.wraps` lends a plain function the attributes of a `pmap`.
         lent = getattr(getattr(self.function, "__wrapped__", None), "lower", None)
         return lower is not None and lower is not lent
-
-    @property
-    def roots(self) -> list[Any]:
-        """Where to look for what its Python code would change, if it were run again."""
-        return [] if self.is_compiled else [self.function, *self.given]
 
     @property
     def is_whole(self) -> bool:
@@ -107,14 +117,15 @@ class Call:
         def flat_step(*tracers: Any) -> list[Any]:
             leaves = list(self.given)
             for position, tracer in zip(inputs, tracers, strict=True):
-                leaves[position] = tracer
+                is_ref = type(leaves[position]) is jax.Ref
+                leaves[position] = jax.new_ref(tracer) if is_ref else tracer
             arguments = self.with_leaves(leaves)
             returned = jax.tree.map(_opened, arguments.apply(self.function))
             results = jax.tree.leaves((returned, arguments))
-            return [results[position] for position in outputs]
+            wanted = [results[position] for position in outputs]
+            return [x[...] if isinstance(x, jax.Ref) else x for x in wanted]
 
-        with protected(self.roots), undone(self.roots):
-            return jax.make_jaxpr(flat_step)(*(self.kept[i] for i in inputs))
+        return jax.make_jaxpr(flat_step)(*(self.kept[i] for i in inputs))
 
     def again(self) -> "Results":
         """What the step gives for copies of the same arguments."""
@@ -156,6 +167,7 @@ class Results:
         ]
         self.first_stored = len(leaves)
         leaves += [None if id(x) in given else x for x in _read(after)]
+        self.leaves = leaves
         self.floats = _floats(leaves)
         self.totals = arrays.totals(self.floats)
 
@@ -164,6 +176,18 @@ class Results:
         for position, total in self.totals.items():
             if not math.isfinite(total):
                 self._look_into(position)
+
+    @cached_property
+    def repeatable(self) -> Call:
+        return self.call.repeatable(self.leaves)
+
+    @property
+    def suspects(self) -> range:
+        """The positions of what a playback returns after these results."""
+        if self.call.recording is None:
+            return range(0)
+        playback = self.repeatable.given[0]
+        return range(len(self.leaves), len(playback.outputs))
 
     def _look_into(self, position: int) -> None:
         x = arrays.on_host(self.floats[position])
@@ -174,31 +198,17 @@ class Results:
             if (entries := np.asarray(x == infinity)).any():
                 self.infinities[Infinity(position, infinity)] = entries
 
-    def are_like(self, others: "Results") -> bool:
-        """Whether they differ by no more than a GPU's two runs of one program can."""
-
-        def is_close(ours: Any, theirs: Any) -> bool:
-            x, y = arrays.on_host(ours), arrays.on_host(theirs)
-            share = max(SAME, eps_of(x.dtype))
-            x, y = _without_infinities(x), _without_infinities(y)
-            return norm_of(x - y) <= share * norm_of(x)
-
-        both = self.floats.keys() & others.floats.keys()
-        return all(is_close(self.floats[i], others.floats[i]) for i in both)
-
     def names(self, infinities: set[Infinity]) -> tuple[str, ...]:
         """Of the results with a NaN, or with one of these."""
-        paths = jax.tree.leaves_with_path
-        names = [f"result{keystr(path)}" for path, _ in paths(self.returned)]
-        names += [f"the new {keystr(p)[1:]}" for p, _ in paths(self.call.arguments)]
+        names = self.all_names()
         positions = self.nans | {each.position for each in infinities}
         return tuple(names[position] for position in sorted(positions))
 
-
-def _without_infinities(x: NDArray[Any]) -> NDArray[Any]:
-    """In at least float32, with 0 for each entry that is not finite."""
-    wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
-    return np.where(np.isfinite(wide), wide, 0)
+    def all_names(self) -> list[str]:
+        paths = jax.tree.leaves_with_path
+        names = [f"result{keystr(path)}" for path, _ in paths(self.returned)]
+        stored = paths(self.call.arguments)
+        return names + [f"the new {keystr(path)[1:]}" for path, _ in stored]
 
 
 def _require_values(leaves: list[Any]) -> None:
@@ -212,11 +222,7 @@ def _read(leaves: list[Any]) -> list[Any]:
 
 
 def _floats(leaves: list[Any]) -> dict[int, Any]:
-    return {i: x for i, x in enumerate(leaves) if is_float(x) and not is_deleted(x)}
-
-
-def is_deleted(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+    return arrays.floats(dict(enumerate(leaves)))
 
 
 def _hides_fields(leaf: Any) -> bool:

@@ -9,7 +9,8 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_array_equal
 
-from steadyjax import LossScale, NanError, _stop, find_nan, stop_on_nan
+from steadyjax import LossScale, NanError, _stop, stop_on_nan
+from steadyjax._stop.replay import replayed
 from tests.frameworks.faults import PADDED, TOKENS, X, mean_length
 
 
@@ -128,7 +129,7 @@ def test_an_optimiser_with_apply_if_finite():
 
 def test_a_top_k_mask_costs_one_replay_and_leaves_the_objects_alone(monkeypatch):
     replays = []
-    monkeypatch.setattr(_stop, "find_nan", lambda f: replays.append(f) or find_nan(f))
+    monkeypatch.setattr(_stop, "replayed", lambda *a: replays.append(1) or replayed(*a))
 
     @nnx.jit
     def sample(model, rngs):

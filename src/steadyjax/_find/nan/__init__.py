@@ -15,16 +15,15 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import jax
-import numpy as np
 
 from steadyjax._find.nan.bad_entries import classify
 from steadyjax._find.nan.report import NanReport
 from steadyjax._find.nan.verdict import Outcome, judged
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.trace.evaluator import replaying
-from steadyjax._find.trace.function import Invocation, Trace, is_float
+from steadyjax._find.trace.function import Invocation, Trace, is_number
 from steadyjax._find.trace.internals import quiet_callbacks
-from steadyjax._find.trace.places import calling_line
+from steadyjax._find.trace.places import Frame, calling_line
 
 Arguments = ParamSpec("Arguments")
 
@@ -66,19 +65,18 @@ def find_nan(f: Callable[Arguments, Any]) -> Callable[Arguments, NanReport]:
         )
 
     def find(*args: Arguments.args, **kwargs: Arguments.kwargs) -> NanReport:
-        with jax.debug_nans(False), jax.debug_infs(False), quiet_callbacks():
-            invocation = Invocation(f, args, kwargs, counts=_is_number)
-            with jax.disable_jit(False):
-                trace = invocation.trace()
-            outcome = _outcome(invocation, trace)
-            with replaying(), Progress("find_nan") as progress:
-                return judged(trace, outcome, calling_line(), progress)
+        return examined(Invocation(f, args, kwargs, counts=is_number), calling_line())
 
     return find
 
 
-def _is_number(leaf: Any) -> bool:
-    return is_float(leaf) or isinstance(leaf, jax.Array | np.ndarray)
+def examined(invocation: Invocation, caller: Frame) -> NanReport:
+    with jax.debug_nans(False), jax.debug_infs(False), quiet_callbacks():
+        with jax.disable_jit(False):
+            trace = invocation.trace()
+        outcome = _outcome(invocation, trace)
+        with replaying(), Progress("find_nan") as progress:
+            return judged(trace, outcome, caller, progress)
 
 
 def _outcome(invocation: Invocation, trace: Trace) -> Outcome:

@@ -119,7 +119,7 @@ class Invocation:
             leaves = list(self.leaves)
             for position, tracer in zip(positions, tracers, strict=True):
                 leaves[position] = tracer
-            results = self._results(leaves)
+            results = self.results(leaves)
             output_names.extend(results)
             return list(results.values())
 
@@ -145,9 +145,9 @@ class Invocation:
         """Run it as its user would, unless its trace shows that it donates."""
         if trace and trace.donates:
             return trace.call_on_copies()
-        return self._results(self.leaves)
+        return self.results(self.leaves)
 
-    def _results(self, leaves: list[Any]) -> dict[str, Any]:
+    def results(self, leaves: list[Any]) -> dict[str, Any]:
         """What it returns, or stores in an argument as Flax NNX does."""
         # New containers and NumPy arrays, so that it can't change the user's.
         leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in leaves]
@@ -182,6 +182,10 @@ def is_float(leaf: Any) -> bool:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return is_inexact(leaf.dtype)
     return isinstance(leaf, float | complex)
+
+
+def is_number(leaf: Any) -> bool:
+    return is_float(leaf) or isinstance(leaf, jax.Array | np.ndarray)
 
 
 @cache

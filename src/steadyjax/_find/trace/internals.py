@@ -236,6 +236,13 @@ def as_plain_call(eqn: Any, body: Any) -> Any:
     return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
 
 
+def as_call_of(eqn: Any, f: Callable[..., Any]) -> Any:
+    """`f` takes and returns the same types, and has no effect."""
+    with eqn.ctx.manager:
+        body = jax.make_jaxpr(f)(*(x.aval for x in eqn.invars))
+    return as_plain_call(eqn.replace(effects=frozenset()), body)
+
+
 def without_higher_checkpoint(eqn: Any) -> Any:
     """`rewritten` can't look inside one, and a plain call has the same derivative."""
     higher = eqn.params.get("_prim")

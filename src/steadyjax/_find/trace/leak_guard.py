@@ -5,8 +5,6 @@ Tracing a function that stores an array in one would leave a tracer in its place
 
 import contextlib
 import inspect
-import random
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from steadyjax._find.trace.places import is_users
 
@@ -24,15 +21,6 @@ STORES_ARRAYS = (
     "This function stores arrays outside its arguments, or in one that is not a "
     "pytree, so it can't be traced. Pass what it changes, such as a model or a state, "
     "as a pytree argument."
-)
-# What is drawn from one of these can't be put back. A lock means another thread.
-ONE_WAY = (
-    Iterator,
-    random.Random,
-    np.random.Generator,
-    np.random.RandomState,
-    type(threading.Lock()),
-    type(threading.RLock()),
 )
 
 
@@ -58,26 +46,6 @@ def protected(roots: Iterable[Any]) -> Iterator[None]:
         raise TypeError(STORES_ARRAYS) from failure
     if failure:
         raise failure
-
-
-def can_undo(roots: Iterable[Any]) -> bool:
-    return not any(isinstance(item, ONE_WAY) for item in _in_reach(roots))
-
-
-@contextlib.contextmanager
-def undone(roots: list[Any]) -> Iterator[None]:
-    """Put back the counters and logs near these if we can, and the global seeds."""
-    saved = [(x, x.copy()) for x in _containers(roots)] if can_undo(roots) else []
-    pythons, numpys = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        for container, old in saved:
-            now = _contents(container.copy())
-            if list(map(id, now)) != list(map(id, _contents(old))):
-                _restore(container, old)
 
 
 def _restore(container: Any, old: Any) -> None:

@@ -1,0 +1,81 @@
+"""Giving a call to `find_nan`."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+
+from steadyjax._find.nan import examined
+from steadyjax._find.nan.report import NanReport
+from steadyjax._find.trace.function import Invocation, is_float, is_number
+from steadyjax._find.trace.places import calling_line
+from steadyjax._stop.call import Call, Results
+from steadyjax._stop.infinities import not_in_arguments
+
+SUSPECT = "a value that Python read"
+NOT_KEPT = (
+    "The step deleted an argument that it had never donated before, so there is no "
+    "copy to replay. Put stop_on_nan around the jitted function that donates."
+)
+
+
+def replayed(call: Call, results: Results | None) -> NanReport | str:
+    """The report, or why there is none. A call that raised has no results."""
+    if not call.is_whole:
+        return NOT_KEPT
+    try:
+        invocation = Repeated(call) if call.is_compiled else Played(call, results)
+        with warnings.catch_warnings(action="ignore"):  # The call has given its own.
+            report = examined(invocation, calling_line())
+        if report.error and results:  # Memory may have run out.
+            raise report.error
+    except NotImplementedError as error:
+        return f"The step couldn't be replayed, because {error}."
+    except Exception as error:  # Whatever it is, the user must still get the inputs.
+        reason = str(error).partition("\n\n")[0]
+        return f"The step couldn't be replayed. {type(error).__name__}: {reason}"
+    if results and any(name.startswith(SUSPECT) for name in report.spoiled):
+        names = results.names(not_in_arguments(results, losses=set()))
+        spoiled = names or results.names(set(results.infinities))
+        return dataclasses.replace(report, spoiled=spoiled)
+    return report
+
+
+class Repeated(Invocation):
+    """The step, with its arguments as they were."""
+
+    def __init__(self, call: Call) -> None:
+        before = call.before()
+        step = before.bind(call.function)
+        super().__init__(step, before.args, before.kwargs, counts=is_number)
+
+
+class Played(Repeated):
+    """Its recording in its place, under the names of its arguments and results."""
+
+    def __init__(self, call: Call, results: Results | None) -> None:
+        super().__init__(call)
+        repeatable = results.repeatable if results else call.repeatable([])
+        self.playback, *self.inputs = repeatable.given
+        self.sources = list(map(self._position_of, self.inputs))
+        self.result_names = results.all_names() if results else []
+
+    def results(self, leaves: list[Any]) -> dict[str, Any]:
+        pairs = zip(self.inputs, self.sources, strict=True)
+        outputs = self.playback(*(x if i is None else leaves[i] for x, i in pairs))
+        others = range(2, len(outputs) + 1)
+        names = *self.result_names, SUSPECT, *(f"{SUSPECT} ({n})" for n in others)
+        named = zip(names, self.playback.outputs, outputs, strict=False)
+        foreign = self.playback.foreign  # These have no line to name.
+        return {name: x for name, slot, x in named if slot not in foreign}
+
+    def _position_of(self, x: Any) -> int | None:
+        def is_x(leaf: Any) -> bool:
+            # `jnp.asarray` hands JAX a view or a copy of a NumPy array.
+            if all(isinstance(y, np.ndarray) and is_float(y) for y in (x, leaf)):
+                is_alike = leaf.shape == x.shape
+                return is_alike and np.array_equal(x, leaf.astype(x.dtype), True)
+            return leaf is x
+
+        return next((i for i, leaf in enumerate(self.leaves) if is_x(leaf)), None)
