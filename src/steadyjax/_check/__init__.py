@@ -2,9 +2,10 @@
 
 `files` and `sources` find and parse the user's code, which is never run. `statements`,
 `imports` and `expressions` follow it, to learn which names are JAX's, and
-`conditions` says which branch of a version test runs. `guards` and `holes` say whether
-an `except` has a fallback. `problems` judges each name by the `installed` JAX and the
-table of `changes`, and `report` prints the result.
+`conditions` says which branch of a version test runs, from the `definitions` in the
+file and in the rest of the `project`. `attempts`, `guards` and `holes` say whether a
+`try` works and has a fallback. `problems` judges each name by the `installed` JAX and
+the table of `changes`, and `report` prints the result.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from pathlib import Path
 from steadyjax._check import sources
 from steadyjax._check.files import find_files, is_in_excluded
 from steadyjax._check.isolation import hidden_from_imports
+from steadyjax._check.project import Project
 from steadyjax._check.records import Code, Place, Unread
 from steadyjax._check.report import FORMATS, Report
 from steadyjax._check.statements import find_uses
@@ -28,12 +30,14 @@ def check(
     # A commit that touches only excluded files has to pass its hook.
     report = FORMATS[output_format](needs_files=kept == paths)
     with hidden_from_imports(paths):
-        for found in find_files(kept, exclude):
+        files = list(find_files(kept, exclude))
+        project = Project(kept, [file for file in files if isinstance(file, Path)])
+        for found in files:
             if isinstance(found, Unread):
                 report.add_unread(found)
             else:
                 with collector_paused():
-                    check_file(found, report)
+                    check_file(found, project, report)
     report.summarise()
     return report.status
 
@@ -50,7 +54,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def check_file(path: Path, report: Report) -> None:
+def check_file(path: Path, project: Project, report: Report) -> None:
     parts = sources.read(path)
     cells = [part for part in parts if isinstance(part, Code)]
     for part in parts:
@@ -59,7 +63,7 @@ def check_file(path: Path, report: Report) -> None:
     if parts and not cells:
         return
     try:
-        uses = find_uses(cells) if cells else []
+        uses = find_uses(cells, project) if cells else []
     except RecursionError:
         report.add_unread(Unread(Place(path), sources.TOO_DEEP))
     else:

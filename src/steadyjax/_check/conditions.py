@@ -8,22 +8,27 @@ import ast
 import functools
 import itertools
 import operator
-import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 
-from steadyjax._check import probes
+from steadyjax._check import attempts, guards, probes
+from steadyjax._check.definitions import (
+    Branches,
+    Definition,
+    Definitions,
+    Imported,
+    bindings,
+    binds,
+)
 from steadyjax._check.installed import is_jax, look_up
-from steadyjax._check.records import Code
+from steadyjax._check.project import Project, is_module
+from steadyjax._check.records import Code, Kind
 from steadyjax._check.scopes import Scope, split_attributes
 
-Locals = dict[str, Any]  # The variables of a helper function or a comprehension.
-
-MAX_STEPS = 200  # For one test, since definitions may go round in a circle.
-# A file that asks about JAX has one of these words.
-ASKS = re.compile("version|VERSION|hasattr|getattr|find_spec|signature")
+MAX_STEPS = 200  # For one test, since definitions and imports may go round in a circle.
 UNKNOWN = (ValueError, TypeError, LookupError, AttributeError, ImportError, OSError)
 COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -39,49 +44,73 @@ COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
 }
 
 
+class Frame(NamedTuple):
+    """Where an expression's names are looked up."""
+
+    file: Definitions
+    names: dict[str, Any]  # The variables of a helper function or a comprehension.
+
+    def with_names(self, names: dict[str, Any]) -> "Frame":
+        return Frame(self.file, self.names | names)
+
+
+class Class(NamedTuple):
+    file: Definitions
+    body: Definitions
+
+
 class Conditions:
     """The tests in one file."""
 
-    def __init__(self, cells: list[Code]) -> None:
-        self.cells = cells
-        self.asks = any(ASKS.search("\n".join(cell.lines)) for cell in cells)
+    def __init__(self, cells: list[Code], project: Project) -> None:
+        self.file = Definitions.in_file(cells)
+        self.project = project
         self.scope = Scope()
         self.steps = 0
         self.questions = 0  # How often the installed JAX has been asked.
+        self.members: list[tuple[Definitions, str]] = []  # Of modules and classes.
 
     def holds(self, test: ast.expr, scope: Scope) -> bool | None:
         """None, unless the installed JAX decides the test."""
         self.scope = scope
         self.steps = 0
+        self.members = []
         try:
-            return bool(self.answer(test, {})) if self.asks else None
+            holds = bool(self.answer(test, Frame(self.file, {})))
         except UNKNOWN:
             return None
+        is_changed = any(
+            self.project.assigns(name) or name in self.project.assigned_in(file.path)
+            for file, name in self.members
+        )
+        return None if is_changed else holds
 
-    def answer(self, test: ast.expr, names: Locals) -> Any:
+    def answer(self, test: ast.expr, frame: Frame) -> Any:
         """A setting such as `DEBUG = False` decides nothing: people change those."""
         questions = self.questions
-        value = self.value(test, names)
+        value = self.value(test, frame)
         if self.questions == questions:
             raise ValueError
         return value
 
-    def value(self, node: ast.AST, names: Locals) -> Any:
+    def value(self, node: Definition, frame: Frame) -> Any:
         self.steps += 1
         if self.steps > MAX_STEPS:
             raise ValueError
-        value = functools.partial(self.value, names=names)
+        value = functools.partial(self.value, frame=frame)
         match node:
             case ast.Constant(constant):
                 return constant
-            case ast.Name(name) if name in names:
-                return names[name]
-            case ast.Name() | ast.Attribute() if found := self.imported(node):
+            case ast.Name(name) if name in frame.names:
+                return frame.names[name]
+            case ast.Name() | ast.Attribute() if found := self.installed(
+                self.dotted_name(node, frame)
+            ):
                 return found
-            case ast.Name(name):
-                return self.value(self.definitions[name], {})
-            case ast.Attribute(owner, name) if name in probes.ATTRIBUTES:
-                return getattr(value(owner), name)
+            case ast.Name(name) if not self.is_unbound(name, frame):
+                return self.value(frame.file.of(name), Frame(frame.file, {}))
+            case ast.Attribute(owner, name):
+                return self.attribute(value(owner), name)
             case ast.Tuple(items):
                 return tuple(map(value, items))
             case ast.List(items):
@@ -90,9 +119,11 @@ class Conditions:
                 return value(items)[value(index)]
             case ast.Slice(start, stop, step):
                 return slice(*(part and value(part) for part in (start, stop, step)))
-            case ast.Call(function, arguments, []):
-                return value(function)(*map(value, arguments))
-            case ast.Compare(first, [sign], [bound]) if self.is_own_version(first):
+            case ast.Call(function, arguments, keywords):
+                callee = value(function)
+                named = {str(k.arg): value(k.value) for k in keywords}
+                return callee(*map(value, arguments), **named)
+            case ast.Compare(first, [sign], [bound]) if self.is_trusted(first, frame):
                 # The project may keep two parts or three, so both have to agree.
                 versions = (jax.__version_info__[:2], jax.__version_info__[:3])
                 if not isinstance(limit := value(bound), tuple):
@@ -106,39 +137,62 @@ class Conditions:
             case ast.UnaryOp(ast.Not(), operand):
                 return not value(operand)
             case ast.BoolOp():
-                return self.combined(node, names)
+                return self.combined(node, frame)
+            case ast.IfExp(test, body, orelse):
+                return self.choice(body if self.answer(test, frame) else orelse, frame)
             case ast.ListComp(item, [loop]) | ast.GeneratorExp(item, [loop]):
-                rounds = (
-                    names | {ast.unparse(loop.target): v} for v in value(loop.iter)
-                )
-                kept = (n for n in rounds if all(self.value(t, n) for t in loop.ifs))
+                target = ast.unparse(loop.target)
+                rounds = (frame.with_names({target: v}) for v in value(loop.iter))
+                kept = (f for f in rounds if all(self.value(t, f) for t in loop.ifs))
                 return [self.value(item, inner) for inner in kept]
             case ast.FunctionDef():
-                return functools.partial(self.call, node)
+                return functools.partial(self.call, node, frame.file)
+            # A base, such as `Enum`, or a decorator may change what the attributes are.
+            case ast.ClassDef(bases=[], keywords=[], decorator_list=decorators) if all(
+                "dataclass" in ast.unparse(decorator) for decorator in decorators
+            ):
+                return Class(frame.file, Definitions(frame.file.path, node.body))
+            case Imported(name, level):
+                if not level and (found := self.installed(name)):
+                    return found
+                if folder := self.project.start_of(node, frame.file.path):
+                    return functools.reduce(self.attribute, name.split("."), folder)
+            case Branches(name, block):
+                *_, last = self.live_definitions(name, block, frame)
+                return self.choice(last, frame)
         raise ValueError
 
-    def dotted_name(self, node: ast.expr) -> str:
+    def dotted_name(self, node: ast.expr, frame: Frame) -> str:
         start, path = split_attributes(node)
-        if not isinstance(start, ast.Name):
+        if not isinstance(start, ast.Name) or start.id in frame.names:
             return ""
-        (name,) = self.scope.look_up(start.id)  # With more meanings, it is unknown.
-        return name + path
+        scope = self.scope if frame.file is self.file else frame.file.imports
+        meanings = scope.look_up(start.id)
+        return min(meanings) + path if len(meanings) == 1 else ""
 
-    def is_own_version(self, node: ast.expr) -> bool:
-        """Other files aren't read, so two names that they export are taken on trust."""
+    def is_unbound(self, name: str, frame: Frame) -> bool:
+        """Whether a name is a builtin or a parameter, which saves a search for it."""
+        return frame.file is self.file and (
+            name in self.scope.parameters
+            or self.scope.look_up(name) == {f"builtins.{name}"}
+        )
+
+    def is_trusted(self, node: ast.expr, frame: Frame) -> bool:
+        """Two names for JAX's version, whose definitions may be in another library."""
         match node:
             case ast.Call(function, [ast.Name("jax") | ast.Constant("jax")], []):
-                return self.dotted_name(function).endswith(".module_version")
+                return self.dotted_name(function, frame).endswith(".module_version")
             case ast.Name(name) | ast.Attribute(attr=name) if (
                 name.lower() == "jax_version"
             ):
-                dotted = self.dotted_name(node)
-                return "." in dotted and not dotted.startswith(("?", "builtins."))
+                start, _ = split_attributes(node)
+                source = isinstance(start, ast.Name) and frame.file.of(start.id)
+                if isinstance(source, Imported):
+                    return not self.project.has_file_for(source, frame.file.path)
         return False
 
-    def imported(self, node: ast.expr) -> object:
+    def installed(self, name: str) -> object:
         """What a dotted name stands for, if it is JAX's or one of the probes."""
-        name = self.dotted_name(node)
         if name in probes.QUESTIONS:
             self.questions += 1
             return probes.QUESTIONS[name]
@@ -148,12 +202,78 @@ class Conditions:
         self.questions += not isinstance(found, probes.Feature)
         return found
 
-    def combined(self, node: ast.BoolOp, names: Locals) -> Any:
+    def attribute(self, owner: object, name: str) -> Any:
+        """A path stands for one of the project's modules."""
+        match owner:
+            case Path() if is_module(owner / name):
+                return owner / name
+            case Path() if module := self.project.definitions(owner):
+                file = body = module
+            case Class(file, body):
+                pass
+            case _ if name in probes.ATTRIBUTES:
+                return getattr(owner, name)
+            case _:
+                raise ValueError
+        self.members.append((file, name))
+        return self.value(body.of(name), Frame(file, {}))
+
+    def choice(self, chosen: Definition, frame: Frame) -> Any:
+        """JAX's version may choose a setting, which then still decides nothing."""
+        if isinstance(chosen, ast.expr) and guards.names_in(chosen):
+            return self.answer(chosen, frame)
+        if isinstance(chosen, Imported) and not is_jax(chosen.name):
+            raise ValueError
+        return self.value(chosen, frame)
+
+    def live_definitions(
+        self, name: str, block: list[ast.stmt], frame: Frame
+    ) -> Iterator[Definition]:
+        """What the name is bound to, in order, as the block runs on this JAX."""
+        for statement in (each for each in block if binds(each, name)):
+            match statement:
+                case ast.If(test, body, orelse) if not binds(test, name):
+                    branch = body if self.answer(test, frame) else orelse
+                    yield from self.live_definitions(name, branch, frame)
+                case ast.Try(finalbody=last):
+                    steps = self.steps_of_try(statement, frame) + last
+                    yield from self.live_definitions(name, steps, frame)
+                case ast.Assign() | ast.AnnAssign() | ast.Import() | ast.ImportFrom():
+                    yield from (d for bound, d in bindings(statement) if bound == name)
+                case _:  # Such as a loop, or a function that may be called at any time.
+                    raise ValueError
+
+    def steps_of_try(self, node: ast.Try, frame: Frame) -> list[ast.stmt]:
+        """The statements that run to their end on this JAX."""
+        for index, statement in enumerate(node.body):
+            if error := self.error_of(statement, frame):
+                handler = guards.handler_of(error, node.handlers)
+                # Code that a broken import turns off is wanted, so it has to work.
+                if not handler or guards.does_without_jax(node.body, handler):
+                    raise ValueError
+                return node.body[:index] + handler.body
+        return node.body + node.orelse
+
+    def error_of(self, statement: ast.stmt, frame: Frame) -> type[Exception] | None:
+        match statement:
+            case ast.Import() | ast.ImportFrom():
+                self.questions += 1
+                return attempts.error_of_import(statement)
+            case ast.Assign([ast.Name()], value) | ast.Expr(value):
+                name = self.dotted_name(value, frame)
+                if is_jax(name) and look_up(name).kind is Kind.GONE:
+                    self.questions += 1
+                    return AttributeError
+                self.questions += isinstance(self.value(value, frame), probes.Feature)
+                return None
+        raise ValueError
+
+    def combined(self, node: ast.BoolOp, frame: Frame) -> Any:
         """`x and False` is false, and `x or True` is true, whatever `x` is."""
         is_sure = True
         for operand in node.values:
             try:
-                value = self.answer(operand, names)
+                value = self.answer(operand, frame)
             except UNKNOWN:
                 is_sure = False
                 continue
@@ -164,63 +284,23 @@ class Conditions:
             raise ValueError
         return value
 
-    def call(self, helper: ast.FunctionDef, *values: object) -> Any:
-        """The result of a function of the file's that only assigns and returns."""
+    def call(self, helper: ast.FunctionDef, file: Definitions, *values: object) -> Any:
+        """The result of a function that only assigns and returns."""
         if any("cache" not in ast.unparse(d) for d in helper.decorator_list):
             raise ValueError
         parameters = [parameter.arg for parameter in helper.args.args]
         if helper.args.vararg:
             values = (*values[: len(parameters)], values[len(parameters) :])
             parameters.append(helper.args.vararg.arg)
-        names = dict(zip(parameters, values, strict=True))
+        frame = Frame(file, dict(zip(parameters, values, strict=True)))
         for statement in helper.body:
             match statement:
                 case ast.Expr(ast.Constant()):  # A docstring.
                     pass
                 case ast.Assign([ast.Name(name)], value):
-                    names[name] = self.value(value, names)
+                    frame.names[name] = self.value(value, frame)
                 case ast.Return(ast.expr() as value):
-                    return self.value(value, names)
+                    return self.value(value, frame)
                 case _:
                     break
         raise ValueError
-
-    @functools.cached_property
-    def definitions(self) -> dict[str, ast.AST]:
-        """The names that stand for one thing, wherever the file binds them."""
-        found: dict[str, list[ast.AST | None]] = {}
-        for cell in self.cells:
-            for name, definition in bindings(ast.Module(cell.statements, [])):
-                found.setdefault(name, []).append(definition)
-        return {
-            name: first
-            for name, (first, *others) in found.items()
-            if first and all(other and is_same(first, other) for other in others)
-        }
-
-
-def is_same(first: ast.AST, second: ast.AST) -> bool:
-    return type(first) is type(second) and ast.dump(first) == ast.dump(second)
-
-
-def bindings(tree: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
-    """Each name that is bound, with what defines it, if that is plain to see."""
-    assigned: dict[ast.AST, ast.expr] = {}
-    for node in ast.walk(tree):  # It reaches an assignment before its target.
-        match node:
-            case ast.Name(name, ast.Store()):
-                yield name, assigned.get(node)
-            case ast.Assign([ast.Tuple(targets)], value):
-                items = ast.Call(ast.Name("tuple"), [value], [])
-                for index, target in enumerate(targets):
-                    if isinstance(target, ast.Starred):
-                        break
-                    assigned[target] = ast.Subscript(items, ast.Constant(index))
-            case ast.Assign([target], value) | ast.AnnAssign(target, _, value) if value:
-                assigned[target] = value
-            case ast.FunctionDef(name):
-                yield name, node
-            case ast.alias(name, alias):
-                yield alias or name, None
-            case ast.arg(name) | ast.MatchAs(name=str(name)):
-                yield name, None

@@ -11,6 +11,7 @@ from steadyjax._check.guards import Guard
 from steadyjax._check.holes import Holes
 from steadyjax._check.installed import is_jax
 from steadyjax._check.ledger import Ledger
+from steadyjax._check.project import Project
 from steadyjax._check.records import Code, Kind, Located, Problem
 from steadyjax._check.scopes import (
     NOTHING,
@@ -43,14 +44,17 @@ class Postponed(NamedTuple):
 class ExpressionReader:
     """`read_X` reads a node of the type `ast.X`, and returns its meanings."""
 
-    def __init__(self, cells: list[Code]) -> None:
+    evaluates_tests = True
+
+    def __init__(self, cells: list[Code], project: Project) -> None:
         self.code = cells[0]
-        self.conditions = Conditions(cells)
+        self.conditions = Conditions(cells, project)
         self.holes = Holes(cells)
         self.scope = Scope()
         self.guard = Guard()
         self.ledger = Ledger()
         self.postponed: list[Postponed] = []
+        self.top_calls: dict[str, list[Guard]] = {}  # Calls outside any function.
         self.depth = 0
 
     def read(self, node: ast.AST) -> Meanings:
@@ -72,7 +76,7 @@ class ExpressionReader:
                 self.read(node)
 
     def holds(self, test: ast.expr) -> bool | None:
-        return self.conditions.holds(test, self.scope)
+        return self.conditions.holds(test, self.scope) if self.evaluates_tests else None
 
     @contextlib.contextmanager
     def guarded(self, guard: Guard) -> Iterator[None]:
@@ -141,6 +145,8 @@ class ExpressionReader:
 
     def read_Call(self, node: ast.Call) -> Meanings:
         function = self.read(node.func)
+        if isinstance(node.func, ast.Name) and not self.scope.is_in_function:
+            self.top_calls.setdefault(node.func.id, []).append(self.guard)
         arguments = [self.read(argument) for argument in node.args]
         for keyword in node.keywords:
             self.read(keyword.value)
@@ -222,6 +228,7 @@ class ExpressionReader:
         scope = Scope(self.scope, "function")
         for parameter in parameters_of(function):
             scope.bind(parameter.arg, OTHER)
+            scope.parameters.add(parameter.arg)
         # A `try` around a definition catches nothing that a later call raises.
         guard = Guard(self.guard.excuse)
         self.postponed.append(Postponed(function, self.code, scope, guard))

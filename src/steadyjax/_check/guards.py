@@ -33,6 +33,7 @@ UNDECIDED = (
     "The version test above can't be evaluated, so if this branch is for another JAX, "
     "end the line with `# steadyjax: ignore`"
 )
+REFUSED = "This file stops on the installed JAX, so all its branches are checked"
 
 
 class Guard(NamedTuple):
@@ -41,6 +42,7 @@ class Guard(NamedTuple):
     excuse: str = ""  # Why the code may never run.
     caught: Errors = ()  # Those of OLD_CODE_ERRORS that the program allows for.
     hint: str = ""  # For the reader of a broken use. It excuses nothing.
+    expected: tuple[ast.expr | None, ...] = ()  # What each `except` survives.
 
     def excusing(self, excuse: str) -> "Guard":
         return self._replace(excuse=self.excuse or excuse)
@@ -68,7 +70,8 @@ class Guard(NamedTuple):
             return has_fallback(node.body, handler, following)
 
         caught = tuple(error for error in OLD_CODE_ERRORS if is_allowed_for(error))
-        return self._replace(caught=caught)
+        expected = [h.type for h in node.handlers if not stops(h.body)]
+        return self._replace(caught=caught, expected=(*self.expected, *expected))
 
     def inside_with(self, manager: ast.expr) -> "Guard":
         """`with pytest.raises(...)` wants the error."""
@@ -78,8 +81,17 @@ class Guard(NamedTuple):
             ):
                 wanted = errors_named(errors) + self.caught
                 caught = tuple(e for e in OLD_CODE_ERRORS if issubclass(e, wanted))
-                return self._replace(caught=caught)
+                return self._replace(caught=caught, expected=(*self.expected, errors))
         return self
+
+    def survives(self, stop: ast.stmt) -> bool:
+        """Whether the program goes on after this `raise` or exit."""
+        error = error_raised(stop)
+        own = names_in(stop) - vars(builtins).keys()  # A class of the program's own.
+        return any(
+            issubclass(error, errors_named(named)) or (named and own & names_in(named))
+            for named in self.expected
+        )
 
     def excuse_for(self, problem: Problem) -> str:
         if problem.kind is Kind.GONE and problem.error in self.caught:
@@ -106,13 +118,13 @@ def handler_of(
 ) -> ast.ExceptHandler | None:
     """The handler that catches this error, unless it ends by raising one."""
     for handler in handlers:
-        if issubclass(error, errors_named(handler.type)):
+        if catches(handler, error):
             return None if isinstance(handler.body[-1], ast.Raise) else handler
     return None
 
 
-def catches_all(handler: ast.ExceptHandler) -> bool:
-    return issubclass(Exception, errors_named(handler.type))
+def catches(handler: ast.ExceptHandler, error: type[Exception]) -> bool:
+    return issubclass(error, errors_named(handler.type))
 
 
 def does_without_jax(body: list[ast.stmt], handler: ast.ExceptHandler) -> bool:
@@ -142,7 +154,7 @@ def has_fallback(
         return False
     steps = [node for s in block for node in ast.walk(s) if isinstance(node, ast.stmt)]
     work = [step for step in steps if not is_report(step, handler.name)]
-    gives_up = work != steps and catches_all(handler)
+    gives_up = work != steps and catches(handler, Exception)
     if binds_for_later(body):  # A call such as `cleanup()` leaves the name unbound.
         work = [step for step in work if not called(step)]
     return any(is_work(step, gives_up) for step in work)
@@ -202,6 +214,19 @@ def called(statement: ast.stmt) -> str:
 def leaves(block: list[ast.stmt]) -> bool:
     """Whether the block hands over to other code than that which follows it."""
     return bool(block) and isinstance(block[-1], ast.Return | ast.Continue | ast.Break)
+
+
+def stops(block: list[ast.stmt]) -> bool:
+    """Whether the block ends by raising an error or by exiting."""
+    return any(isinstance(s, ast.Raise) or called(s) in EXITS for s in block[-1:])
+
+
+def error_raised(stop: ast.stmt) -> type[BaseException]:
+    """The built-in exception that a `raise` or an exit comes to."""
+    match stop:
+        case ast.Raise(ast.Call(error) | error):
+            return next(iter(errors_named(error)), Exception)
+    return SystemExit
 
 
 def falls_through(block: list[ast.stmt]) -> bool:

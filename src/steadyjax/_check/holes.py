@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from typing import NamedTuple
 
-from steadyjax._check.conditions import bindings
+from steadyjax._check.definitions import bindings, is_none
 from steadyjax._check.records import Code
 
 
@@ -25,11 +25,7 @@ class Holes:
 
     def left_by(self, handler: ast.ExceptHandler, node: ast.Try | ast.TryStar) -> bool:
         """Whether the file uses such a name, and never asks if the `try` worked."""
-        filled = {
-            name
-            for name, value in bindings(handler)
-            if not (isinstance(value, ast.Constant) and value.value is None)
-        }
+        filled = {name for name, value in bindings(handler) if not is_none(value)}
         # Of the statements that can fail, all but the last may have run.
         risky = [each for each in node.body if not _sets_a_flag(each)]
         missing = count_names(risky[-1:]).bound.keys() - filled

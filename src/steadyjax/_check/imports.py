@@ -4,8 +4,10 @@ import ast
 import builtins
 
 from steadyjax._check import changes, installed, problems
+from steadyjax._check.attempts import problem_of_import
 from steadyjax._check.expressions import ExpressionReader
 from steadyjax._check.installed import is_jax
+from steadyjax._check.project import Project
 from steadyjax._check.records import Code, Kind, Problem
 from steadyjax._check.scopes import NOTHING, OTHER, Meanings
 
@@ -14,8 +16,8 @@ OLD_CONFIG = "jax.config.config"
 
 
 class ImportReader(ExpressionReader):
-    def __init__(self, cells: list[Code]) -> None:
-        super().__init__(cells)
+    def __init__(self, cells: list[Code], project: Project) -> None:
+        super().__init__(cells, project)
         self.starred: dict[str, Meanings] = {}  # What `from jax... import *` bound.
         self.has_other_star = False
 
@@ -37,11 +39,7 @@ class ImportReader(ExpressionReader):
                 self.import_all(alias, module)
                 continue
             name = f"{module}.{alias.name}"
-            problem = None
-            if is_jax(module):
-                problem = problems.of_module(module, alias.name)
-                if problem is None or problem.kind is Kind.DEPRECATED:
-                    problem = problems.of_name(name, ImportError)
+            problem = problem_of_import(module, alias.name) if is_jax(module) else None
             meanings = self.imported(alias, name, problem)
             if name == OLD_CONFIG:
                 meanings = frozenset(["jax.config"])
@@ -73,14 +71,3 @@ class ImportReader(ExpressionReader):
         for name in names:
             self.starred[name] = frozenset([f"{module}.{name}"])
             self.scope.bind(name, self.starred[name])
-
-
-def imports_only_jax(block: list[ast.stmt]) -> bool:
-    for statement in block:
-        match statement:
-            case ast.Import(names=aliases) if all(is_jax(a.name) for a in aliases):
-                continue
-            case ast.ImportFrom(module=str(module), level=0) if is_jax(module):
-                continue
-        return False
-    return True

@@ -10,6 +10,7 @@ class Ledger:
         self.uses: list[Use] = []
         self.assigned: set[str] = set()  # As in `jax.tree_map = jax.tree.map`.
         self.raised: list[type[Exception]] = []  # By each use that fails if reached.
+        self.refusals: list[type[BaseException]] = []  # By a version test.
 
     def add(self, code: Code, node: Located, problem: Problem, guard: Guard) -> Use:
         if problem.kind is Kind.GONE:

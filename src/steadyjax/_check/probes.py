@@ -6,6 +6,7 @@ user's. Where one can't be sure of the answer, it raises a ValueError.
 
 import dataclasses
 import inspect
+import operator
 import re
 from collections.abc import Callable
 from importlib import metadata
@@ -15,6 +16,15 @@ from steadyjax._check import installed
 from steadyjax._check.records import Kind
 
 VERSION = re.compile(r"(\d+(?:\.\d+){0,3})(\.?(?:dev|rc).*)?")
+CLAUSE = re.compile(r"\s*([<>]=?|[=!~]=)\s*([\w.]+?)(\.\*)?\s*")
+ORDERS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +57,36 @@ def parse(text: str) -> Version:
     return Version(major, minor, micro, patch, not match[2], match[1])
 
 
+@dataclasses.dataclass(frozen=True)
+class SpecifierSet:
+    """As in `packaging`, for a released version. Its rules for the rest have varied."""
+
+    text: str
+    prereleases: bool | None = None
+
+    def contains(self, item: str | Version, prereleases: bool | None = None) -> bool:
+        version = item if isinstance(item, Version) else parse(item)
+        if not version.is_released:
+            raise ValueError(item)
+        return all(satisfies(version, clause) for clause in self.text.split(","))
+
+    __contains__ = contains
+
+
+def satisfies(version: Version, clause: str) -> bool:
+    if not (match := CLAUSE.fullmatch(clause)):
+        raise ValueError(clause)
+    sign, text, star = match.groups()
+    bound = parse(text)
+    parts = (version.major, version.minor, version.micro, version.patch)
+    if sign == "~=":
+        prefix = bound.release[:-1]
+        return version >= bound and parts[: len(prefix)] == prefix
+    if star:
+        return bool(ORDERS[sign](parts[: len(bound.release)], bound.release))
+    return bool(ORDERS[sign](version, bound))
+
+
 def value_of(name: str) -> object:
     """A version or a feature. Anything else, such as an option, can change in a run."""
     value = installed.look_up(name).value
@@ -67,6 +107,17 @@ def has(owner: Feature, last: str) -> bool:
         if not is_always_there:  # It depends on what the program has imported so far.
             raise ValueError(last)
     return answer.kind is not Kind.GONE
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """What `dir` gives. It lacks a deprecated name, which `hasattr` finds."""
+
+    owner: Feature
+
+    def __contains__(self, last: str) -> bool:
+        parent = installed.look_up(self.owner.name).value
+        return has(self.owner, last) and last in dir(parent)
 
 
 def get(owner: Feature, last: str, default: object) -> object:
@@ -94,6 +145,7 @@ def version(package: str) -> str:
 
 # These ask about the installed JAX.
 QUESTIONS: dict[str, Callable[..., object]] = {
+    "builtins.dir": Listing,
     "builtins.hasattr": has,
     "builtins.getattr": get,
     "importlib.util.find_spec": find_spec,
@@ -107,11 +159,12 @@ CONVERSIONS: dict[str, Callable[..., object]] = {
     **{f"builtins.{f.__name__}": f for f in (bool, int, len, list, map, tuple)},
     "distutils.version.LooseVersion": parse,
     "distutils.version.StrictVersion": parse,
+    "packaging.specifiers.SpecifierSet": SpecifierSet,
     "packaging.version.Version": parse,
     "packaging.version.parse": parse,
     "pkg_resources.parse_version": parse,
 }
 ATTRIBUTES = {
     *("base_version", "major", "micro", "minor", "release", "version"),
-    *("isdigit", "keys", "parameters", "partition", "split", "startswith"),
+    *("contains", "isdigit", "keys", "parameters", "partition", "split", "startswith"),
 }

@@ -48,10 +48,14 @@ class Scope:
         self.parent = parent
         self.kind = kind
         self.module: Scope = parent.module if parent else self
+        self.is_in_function: bool = kind == "function" or bool(
+            parent and parent.is_in_function
+        )
         self.clock: int = 0  # A module's counts the bindings in all of its scopes.
         self.born = self.module.clock
         self.layers: list[Bindings] = [{}]  # One more for each open branch.
         self.replaced: dict[str, list[Replaced]] = {}
+        self.parameters: set[str] = set()
         self.shared: dict[str, Scope] = {}  # Names declared global or nonlocal.
 
     def own(self, name: str) -> Meanings | None:

@@ -54,6 +54,15 @@ def read(path: Path) -> list[Code | Unread]:
     return [Unread(Place(path), reason)]
 
 
+def mentions(path: Path, word: str) -> bool:
+    """This is much faster than parsing."""
+    try:
+        require_file(path, MAX_NOTEBOOK_MB)
+        return word.encode() in path.read_bytes()
+    except (OSError, ValueError):
+        return False
+
+
 def require_file(path: Path, max_mb: int) -> None:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # Reading a pipe could wait for ever.

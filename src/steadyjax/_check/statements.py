@@ -2,12 +2,15 @@
 
 import ast
 import sys
+from collections.abc import Sequence
 
 from steadyjax._check import guards
+from steadyjax._check.attempts import imports_another_library, imports_only_jax
 from steadyjax._check.expressions import Postponed, parameters_of
 from steadyjax._check.guards import Guard
-from steadyjax._check.imports import ImportReader, imports_only_jax
+from steadyjax._check.imports import ImportReader
 from steadyjax._check.installed import is_jax
+from steadyjax._check.project import Project
 from steadyjax._check.records import Code, Use
 from steadyjax._check.scopes import OTHER, Bindings, Meanings
 from steadyjax._check.sources import MAX_DEPTH
@@ -15,7 +18,11 @@ from steadyjax._check.sources import MAX_DEPTH
 FRAMES_PER_LEVEL = 5
 
 
-def find_uses(cells: list[Code]) -> list[Use]:
+class RefusalError(Exception):
+    """A test of JAX's version stops the file, by raising an error or by exiting."""
+
+
+def find_uses(cells: list[Code], project: Project) -> list[Use]:
     """The uses of old JAX in a file, or in cells that run one after another.
 
     Raises RecursionError for code that is nested more than MAX_DEPTH deep.
@@ -23,18 +30,32 @@ def find_uses(cells: list[Code]) -> list[Use]:
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + FRAMES_PER_LEVEL * MAX_DEPTH)
     try:
-        reader = StatementReader(cells)
-        for cell in cells:
-            reader.code = cell
-            reader.read_block(cell.statements)
-        reader.read_postponed()
-        return reader.ledger.in_order()
+        return StatementReader(cells, project).read_cells(cells)
+    except RefusalError:
+        # The file can't run here, so it is the code for other versions that needs work.
+        reader = StatementReader(cells, project)
+        reader.evaluates_tests = False
+        return [in_refusing_file(use) for use in reader.read_cells(cells)]
     finally:
         sys.setrecursionlimit(limit)
 
 
+def in_refusing_file(use: Use) -> Use:
+    """No fallback keeps such a file running."""
+    is_guarded = use.excuse in (guards.BY_TRY, guards.BY_FALLBACK)
+    return use._replace(excuse="" if is_guarded else use.excuse, hint=guards.REFUSED)
+
+
 class StatementReader(ImportReader):
     skips_annotations = False
+    # What surrounds each way in which the top level reaches the code being read.
+    callers: Sequence[Guard] = (Guard(),)
+
+    def read_cells(self, cells: list[Code]) -> list[Use]:
+        for self.code in cells:
+            self.read_block(self.code.statements)
+        self.read_postponed()
+        return self.ledger.in_order()
 
     def read_block(self, block: list[ast.stmt]) -> bool:
         """Return whether the installed JAX is sure to leave the block early."""
@@ -48,9 +69,21 @@ class StatementReader(ImportReader):
                     branch = node.body if holds else node.orelse
                     if self.read_block(branch) or guards.leaves(branch):
                         return True
+                    if guards.stops(branch):
+                        self.refuse(branch[-1])
+                        return True
                 else:
                     self.read(node)
         return False
+
+    def refuse(self, stop: ast.stmt) -> None:
+        """Follow a version test's `raise` or exit, to see if it stops the file."""
+        if self.guard.excuse:
+            return
+        if self.guard.survives(stop):
+            self.ledger.refusals.append(guards.error_raised(stop))
+        elif not all(caller.survives(stop) for caller in self.callers):
+            raise RefusalError
 
     def read_branch(self, block: list[ast.stmt], guard: Guard) -> list[Bindings]:
         """What the block binds, in a list that is empty if nothing follows it."""
@@ -67,6 +100,7 @@ class StatementReader(ImportReader):
                 if isinstance(function, ast.Lambda):
                     self.read(function.body)
                 else:
+                    self.callers = self.top_calls.get(function.name, [])
                     self.read_block(function.body)
 
     # Bindings
@@ -193,14 +227,11 @@ class StatementReader(ImportReader):
         goes_on = guards.leaves(node.body) or guards.leaves(node.orelse)
         guard = self.guard.inside_try(node, following if goes_on else [], self.holes)
         count = len(self.ledger.raised)
+        refusal_count = len(self.ledger.refusals)
         with self.scope.branch() as bindings:
             with self.guarded(guard):
                 self.read_block(node.body)
-            # `except Exception` round other work, such as loading a file, does run.
-            tries_jax = self.tries_only_jax(node.body)
-            for_old_jax = [
-                h for h in node.handlers if tries_jax or not guards.catches_all(h)
-            ]
+            for_old_jax = self.handlers_for_old_jax(node)
             raised = self.ledger.raised[count:]
             escaping = [e for e in raised if not guards.handler_of(e, node.handlers)]
             self.ledger.raised[count:] = escaping
@@ -209,9 +240,10 @@ class StatementReader(ImportReader):
                 self.read_block(node.orelse)
 
         ends = [bindings]
-        is_sure_to_work = imports_only_jax(node.body) and not raised
+        errors = [*raised, *self.ledger.refusals[refusal_count:]]
+        is_sure_to_work = imports_only_jax(node.body) and not errors
         for handler in node.handlers:
-            handler_ends = self.read_handler(handler, raised, handler in for_old_jax)
+            handler_ends = self.read_handler(handler, errors, handler in for_old_jax)
             if not is_sure_to_work:
                 ends += handler_ends
         self.scope.merge(ends)
@@ -219,8 +251,19 @@ class StatementReader(ImportReader):
         is_handled = any(
             guards.handler_of(e, for_old_jax) for e in guards.OLD_CODE_ERRORS
         )
-        if goes_on and is_handled and not raised:
+        if goes_on and is_handled and not errors:
             self.guard = self.guard.excusing(guards.BY_FALLBACK)
+
+    def handlers_for_old_jax(self, node: guards.Try) -> list[ast.ExceptHandler]:
+        """The other handlers may run on any JAX, so they have to work."""
+        handlers = node.handlers
+        if imports_another_library(node.body):
+            handlers = [
+                h for h in handlers if not guards.catches(h, ModuleNotFoundError)
+            ]
+        if not self.tries_only_jax(node.body):  # Such as loading a file.
+            handlers = [h for h in handlers if not guards.catches(h, Exception)]
+        return handlers
 
     def tries_only_jax(self, block: list[ast.stmt]) -> bool:
         """Whether the block imports or uses JAX, and calls nothing else."""
@@ -237,7 +280,7 @@ class StatementReader(ImportReader):
     def read_handler(
         self,
         handler: ast.ExceptHandler,
-        raised: list[type[Exception]],
+        raised: list[type[BaseException]],
         is_for_old_jax: bool,
     ) -> list[Bindings]:
         errors = guards.errors_named(handler.type)

@@ -68,6 +68,30 @@ PROGRAMS = {
         except Exception:
             jax.tree_map(abs, [])  # note
     """,
+    "a handler for a missing library": """
+        try:
+            from not_installed import tree_map
+        except ImportError:
+            from jax import tree_map  # broken
+        try:
+            import jax.extend, not_installed
+        except (AttributeError, ModuleNotFoundError):
+            jax.tree_map  # broken
+        def find():
+            try:
+                return __import__("not_installed").tree_map
+            except ImportError:
+                pass
+            return jax.tree_map  # broken
+        find()
+    """,
+    "a handler for a missing name of JAX's": """
+        try:
+            import functools, numpy
+            from jax.tree import map as tree_map
+        except ImportError:
+            from jax import tree_map  # note
+    """,
     "the wrong exception": """
         try:
             jax.tree_map  # broken

@@ -14,6 +14,7 @@ import functools, importlib.metadata, importlib.util, inspect, os, sys
 import jaxlib
 from jax import __version__ as text
 from packaging import version
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 OLDEST = (0, 4, 26)
 DEBUG = False
@@ -38,6 +39,10 @@ DECIDED = [
     "version.parse(jax.__version__) >= version.parse('0.4.36.dev')",
     "Version(importlib.metadata.version('jax')).release < (0, 5)",
     "Version(text).minor > 4",
+    "jax.__version__ in SpecifierSet('>=0.4.26')",
+    "Version(text) in SpecifierSet('>=0.4, <0.5')",
+    "SpecifierSet('==0.4.*').contains(text, prereleases=True)",
+    "SpecifierSet('~=0.4').contains(text)",
     "IS_OLD",
     "(major, minor) > (0, 4)",
     "at_least(0, 4, 26)",
@@ -48,6 +53,9 @@ DECIDED = [
     "hasattr(jax, 'tree_map')",
     "hasattr(jax.core, 'Effect')",  # It is deprecated in 0.10.2, and gone after.
     "hasattr(jax.Array, 'device_buffers2')",
+    "'tree' in dir(jax)",
+    "'tree_map' in dir(jax)",
+    "'Effect' not in dir(jax.core)",
     "old_map is None",
     "getattr(jax, '__version_info__', (0,)) < OLDEST",
     "importlib.util.find_spec('jax.experimental.maps')",
@@ -64,6 +72,10 @@ UNDECIDED = {
     "hasattr(jax.typeof(x), 'vma')": "",
     "hasattr(jax.grad, 'cache')": "",
     "hasattr(jax.experimental, 'ode')": "",  # Only if something has imported it.
+    "'ode' in dir(jax.experimental)": "",
+    "'tree' in dir()": "",
+    "'1.0' in SpecifierSet('>=0.4')": "",
+    "text in SpecifierSet('===0.4')": "",
     "jax.__version_info__ > '0.4'": "",
     "importlib.metadata.version('numpy') > '1'": "",
     "IS_NEW": "from compat import IS_NEW",
@@ -167,6 +179,64 @@ def test_the_ways_to_branch(name):
     assert_marks(PROGRAMS[name])
 
 
+@pytest.mark.parametrize("stop", ["raise RuntimeError('Too new')", "sys.exit(1)"])
+def test_code_after_a_version_test_that_stops_a_function(stop):
+    program = f"""
+        import sys
+        def refuses():
+            if jax.__version_info__ >= (0, 5):
+                {stop}
+            return jax.tree_map
+        def goes_on():
+            if jax.__version_info__ < (0, 5):
+                {stop}
+            return jax.tree_map  # broken
+        try:
+            refuses()
+        except (RuntimeError, SystemExit):
+            pass
+        goes_on()
+    """
+    assert_marks(program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "if not IS_OLD: raise RuntimeError\njax.tree_map",
+        "if not IS_OLD: sys.exit()\ndef f(): jax.tree_map",
+        "if IS_OLD: jax.tree_map\nelse: raise RuntimeError",
+        "def f():\n    if not IS_OLD: raise RuntimeError\n    jax.tree_map\nf()",
+        (
+            "try: from jax import linear_util\nexcept ImportError: OK = False\n"
+            "else: OK = True\nif not OK: sys.exit(1)"
+        ),
+        (
+            "def main():\n    if not IS_OLD: sys.exit(1)\n    jax.tree_map\n"
+            "try: main()\nexcept Exception: pass"
+        ),
+    ],
+)
+def test_a_file_that_refuses_this_jax_is_checked_in_full(program):
+    result = check(write("a.py", PRELUDE + DEFINITIONS + program))
+    assert (result.status, len(result.broken)) == (1, 1)
+    assert "This file stops on the installed JAX" in result.out
+
+
+def test_the_handler_of_a_version_tests_error_has_to_work():
+    program = """
+        def f():
+            try:
+                if jax.__version_info__ >= (0, 5):
+                    raise ImportError
+                jax.tree_leaves
+            except ImportError:
+                jax.tree_map  # broken
+        f()
+    """
+    assert_marks(program)
+
+
 def test_a_later_cell_uses_the_test():
     use = "if IS_OLD:\n    jax.tree_map"
     assert check(write("a.ipynb", notebook(PRELUDE + DEFINITIONS, use))).status == 0
@@ -183,6 +253,17 @@ def test_a_name_that_is_put_back_if_it_is_missing():
     """
     result = check(write("a.py", textwrap.dedent(program)))
     assert result.broken == ["a.py:7:15 jax.tree_leaves"]
+
+
+@pytest.mark.parametrize("sign", ["<", "<=", "==", "!=", ">=", ">", "~="])
+def test_specifiers_match_as_in_packaging(sign):
+    from packaging.specifiers import SpecifierSet
+
+    texts = ["0.4.9", "0.4.10", "0.5", "0.5.0", "0.5.0.1", "0.10.2", "1.0"]
+    stars = ["0.*", "0.5.*", "0.5.0.*"] if sign in ("==", "!=") else []
+    for bound in [*texts, *stars, "0.5.0.dev1", "0.5.0rc1"]:
+        ours, theirs = probes.SpecifierSet(sign + bound), SpecifierSet(sign + bound)
+        assert [t in ours for t in texts] == [t in theirs for t in texts], bound
 
 
 def test_versions_are_ordered_as_packaging_orders_them():

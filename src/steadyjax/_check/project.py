@@ -1,0 +1,97 @@
+"""The other files of the user's project, which are parsed and never imported."""
+
+import ast
+import functools
+import os
+import sys
+from pathlib import Path
+
+from steadyjax._check import sources
+from steadyjax._check.definitions import Definitions, Imported, walk
+from steadyjax._check.installed import is_jax
+from steadyjax._check.isolation import real
+from steadyjax._check.records import Code
+
+MAX_PARSED = 64  # Syntax trees are large.
+
+
+class Project:
+    """A module is known by its path, without `.py` or `/__init__.py`."""
+
+    def __init__(self, paths: list[Path], files: list[Path]) -> None:
+        self.folders = [real(path) for path in (Path(), *paths)]
+        self.files = files  # Those that are being checked.
+        self.roots = functools.cache(self._roots)
+        self.definitions = functools.lru_cache(MAX_PARSED)(definitions_in)
+        self.assigned_in = functools.cache(assigned_in)
+        self.assigns = functools.cache(self._assigns)
+
+    def start_of(self, imported: Imported, importer: Path) -> Path | None:
+        """The folder that the import's name starts from, unless that is in doubt."""
+        if imported.level:
+            return real(importer).parents[imported.level - 1]
+        first = imported.name.partition(".")[0]
+        if is_jax(first) or first in sys.stdlib_module_names:
+            return None
+        found = [root for root in self.roots(importer) if is_module(root / first)]
+        if len(found) > 1:  # Python takes a plain folder last.
+            found = [root for root in found if file_of(root / first)]
+        return found[0] if len(found) == 1 else None
+
+    def has_file_for(self, imported: Imported, importer: Path) -> bool:
+        first = imported.name.partition(".")[0]
+        if not imported.level:
+            return any(is_module(root / first) for root in self.roots(importer))
+        folder = real(importer).parents[imported.level - 1]
+        return is_module(folder / first) or bool(file_of(folder))
+
+    def _roots(self, importer: Path) -> set[Path]:
+        """The folders that may be on `sys.path` when this file runs."""
+        roots = {real(importer).parent}
+        for folder in real(importer).parents:
+            if os.path.isfile(folder / "__init__.py"):
+                roots.add(folder.parent)
+            if any(map(folder.is_relative_to, self.folders)):
+                roots.update((folder, folder / "src"))
+        return roots
+
+    def _assigns(self, attribute: str) -> bool:
+        """Whether any file that is being checked sets an attribute of this name."""
+        files = (path for path in self.files if sources.mentions(path, attribute))
+        return any(attribute in self.assigned_in(path) for path in files)
+
+
+def file_of(module: Path) -> Path | None:
+    files = (module / "__init__.py", Path(f"{module}.py"))
+    return next(filter(os.path.isfile, files), None)
+
+
+def is_module(module: Path) -> bool:
+    return os.path.isdir(module) or bool(file_of(module))
+
+
+def cells_of(path: Path) -> list[Code]:
+    return [part for part in sources.read(path) if isinstance(part, Code)]
+
+
+def definitions_in(module: Path) -> Definitions | None:
+    path = file_of(module)
+    cells = cells_of(path) if path else []
+    return Definitions.in_file(cells) if cells else None
+
+
+def assigned_in(path: Path) -> set[str]:
+    """The attributes that a file sets on what may be a module or a class."""
+    names = set()
+    for node in walk([each for cell in cells_of(path) for each in cell.statements]):
+        match node:
+            case ast.Attribute(ast.Name("self")):
+                pass
+            case ast.Attribute(_, name, ast.Store()):
+                names.add(name)
+            case ast.Call(
+                ast.Name("setattr") | ast.Attribute(attr="setattr" | "object"),
+                [_, ast.Constant(str(name)), *_],
+            ):
+                names.add(name)
+    return names

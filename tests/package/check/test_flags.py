@@ -1,0 +1,195 @@
+"""A flag is followed to where it is set. Running the program says which way it goes."""
+
+import runpy
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.package.check.running import check, notebook, write
+
+BOTH = ["jax.tree_map", "jax.tree_leaves"]
+BRANCHES = "\nif {}:\n    jax.tree_map\nelse:\n    jax.tree_leaves\n"
+NEW = "jax.__version_info__ >= (0, 4, 26)"
+OLD = "jax.__version_info__ < (0, 4, 26)"
+TRY = "try:\n    {}\n    FLAG = True\nexcept {}:\n    FLAG = False"
+SET_IN_IF = f"FLAG = False\nif {NEW}:\n    FLAG = True\n"
+
+DECIDED = [
+    f"if {NEW}:\n    FLAG = True\nelse:\n    FLAG = False",
+    f"if {OLD}: FLAG = 1\nelif {NEW}: FLAG = 0\nelse: FLAG = 2",
+    SET_IN_IF,
+    f"FLAG = None\nif {OLD}:\n    FLAG = True",
+    f"FLAG = True if {OLD} else False",
+    f"def f(): return FLAG\n{SET_IN_IF}",
+    TRY.format("from jax.extend import core", "ImportError"),
+    TRY.format("import jax.extend.core", "ImportError"),
+    TRY.format("from jax import linear_util", "ImportError"),
+    TRY.format("import jax.experimental.maps as maps", "Exception"),
+    TRY.format("jax.tree.map", "AttributeError"),
+    TRY.format("each = jax.tree_multimap", "AttributeError"),
+    "try: from jax import tree\nexcept ImportError: FLAG = False\nelse: FLAG = True",
+    "try: from jax import api\nexcept ImportError: FLAG = False\nelse: FLAG = True",
+    f"try:\n    import jax\n    FLAG = {OLD}\nexcept ImportError:\n    FLAG = True",
+]
+UNDECIDED = [
+    "if len(sys.argv): FLAG = True\nelse: FLAG = False",
+    f"DEBUG = False\nif {NEW}: FLAG = DEBUG\nelse: FLAG = True",
+    f"{SET_IN_IF}if sys.argv: FLAG = False",
+    f"{SET_IN_IF}FLAG = False",
+    f"{SET_IN_IF}FLAG &= wanted()",
+    f"{SET_IN_IF}for FLAG in flags: pass",
+    f"{SET_IN_IF}from settings import *",
+    f"{SET_IN_IF}def force():\n    global FLAG\n    FLAG = False",
+    f"FLAG = False\ndef f():\n    global FLAG\n    if {NEW}: FLAG = True",
+    f"FLAG = False\nprint(FLAG)\nif {NEW}: FLAG = True",
+    f"def f(): return FLAG\nFLAG = False\nf()\nif {NEW}: FLAG = True",
+    TRY.format("import optree", "ImportError"),
+    TRY.format("import jax.extend, optree", "ImportError"),
+    TRY.format("jax.devices('gpu')", "Exception"),
+    TRY.format("jax.config.jax_enable_x64", "AttributeError"),
+]
+
+
+def reported(main="main.py"):
+    return [use.split()[1] for use in check(".").broken if use.startswith(main)]
+
+
+def assert_decided(start, test, main="main.py"):
+    """Of two branches with a removed name, only the one that fails is reported."""
+    write(main, f"import jax\n{start}{BRANCHES.format(test)}")
+    found = reported(main)
+    modules = set(sys.modules)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(AttributeError) as error:
+        patch.syspath_prepend(Path.cwd())
+        runpy.run_module(main.removesuffix(".py").replace("/", "."))
+    for name in set(sys.modules) - modules:
+        if name.partition(".")[0] in ("compat", "pkg"):
+            del sys.modules[name]
+    assert found == [name for name in BOTH if name[4:] in str(error.value)]
+
+
+def assert_undecided(start, test):
+    write("main.py", f"import jax, sys\n{start}{BRANCHES.format(test)}")
+    assert reported() == BOTH
+
+
+@pytest.mark.parametrize("start", DECIDED)
+def test_a_flag_that_jax_decides(start):
+    assert_decided(start, "FLAG")
+    assert_decided(start, "not FLAG")
+    write("compat.py", f"import jax\n{start}")
+    assert_decided("from compat import FLAG", "FLAG")
+
+
+@pytest.mark.parametrize("start", UNDECIDED)
+def test_a_flag_that_something_else_may_change(start):
+    assert_undecided(start, "FLAG")
+    write("compat.py", f"import jax, sys\n{start}")
+    assert_undecided("from compat import FLAG", "FLAG")
+
+
+def test_a_flag_in_a_function():
+    body = textwrap.indent(SET_IN_IF + BRANCHES.format("FLAG"), "    ")
+    write("main.py", f"import jax\ndef f():\n{body}")
+    assert reported() == ["jax.tree_map"]
+    write("main.py", f"import jax\ndef f():\n{body}\n    FLAG = False")
+    assert reported() == BOTH
+
+
+def test_code_that_a_broken_import_turns_off_has_to_work():
+    start = TRY.format("import jax\n    from jax import api", "ImportError")
+    write("main.py", start + BRANCHES.format("FLAG"))
+    assert reported() == ["jax.api", *BOTH]
+
+
+@pytest.mark.parametrize("body", [f"FLAG = {NEW}", f"FLAG: bool = {OLD}", SET_IN_IF])
+def test_a_class_attribute(body):
+    start = f"class Compat:\n{textwrap.indent(body, '    ')}"
+    assert_decided(start, "Compat.FLAG")
+    assert_decided(start, "not Compat.FLAG")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "class Compat: FLAG = True",
+        f"class Compat(enum.Enum): FLAG = {OLD}",
+        f"@configurable\nclass Compat: FLAG = {NEW}",
+        f"class Compat: FLAG = {NEW}\nCompat.FLAG = False",
+        f"class Compat: FLAG = {NEW}\nsetattr(Compat, 'FLAG', False)",
+        f"class Compat: FLAG = {NEW}\nCompat = load()",
+        f"class Compat:\n    FLAG = {NEW}\n    def force(cls): cls.FLAG = False",
+    ],
+)
+def test_a_class_attribute_that_may_change(start):
+    assert_undecided(start, "Compat.FLAG")
+
+
+COMPAT = f"""
+import jax
+from packaging import version
+FLAG = {NEW}
+DEBUG = False
+JAX_VERSION = tuple(map(int, jax.__version__.split(".")[:3]))
+def at_least(text):
+    return version.parse(jax.__version__) >= version.parse(text)
+class Compat:
+    IS_OLD = not FLAG
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "test"),
+    [
+        ("from compat import FLAG as IS_NEW", "IS_NEW"),
+        ("from compat import JAX_VERSION", "JAX_VERSION[:2] < (0, 5)"),
+        ("from compat import at_least", "at_least('0.4.26')"),
+        ("from compat import Compat", "Compat.IS_OLD"),
+        ("import compat", "compat.FLAG"),
+        ("import pkg.compat", "pkg.compat.JAX_VERSION < (0, 5)"),
+        ("from pkg.compat import FLAG", "FLAG"),
+        ("from pkg import FLAG", "FLAG"),
+        ("from .compat import FLAG", "FLAG"),
+        ("from . import compat", "compat.FLAG"),
+    ],
+)
+def test_another_file(start, test):
+    main = "pkg/main.py" if "from ." in start else "main.py"
+    write("compat.py", COMPAT)
+    write("pkg/compat.py", COMPAT)
+    write("pkg/__init__.py", "from .compat import FLAG")
+    assert_decided(start, test, main)
+    assert_decided(start, f"not ({test})", main)
+
+
+@pytest.mark.parametrize(
+    ("files", "test"),
+    [
+        ({}, "compat.DEBUG"),
+        ({}, "compat.MISSING"),
+        ({"settings.py": "import compat\ncompat.FLAG = False"}, "compat.FLAG"),
+        ({"src/compat.py": "FLAG = False"}, "compat.FLAG"),
+        ({"compat.py": "JAX_VERSION = (0, 4, 1)"}, "compat.JAX_VERSION < (0, 5)"),
+        ({"compat.py": "def"}, "compat.FLAG"),
+        (
+            {
+                "compat.py": "from other import FLAG",
+                "other.py": "from compat import FLAG",
+            },
+            "compat.FLAG",
+        ),
+    ],
+)
+def test_another_file_that_decides_nothing(files, test):
+    for name, text in {"compat.py": COMPAT, **files}.items():
+        write(name, text)
+    assert_undecided("import compat", test)
+
+
+def test_another_file_is_found_from_a_file_that_is_named_and_is_not_run():
+    write("src/pkg/compat.py", f"{COMPAT}\nopen('ran', 'w')")
+    use = "import jax\nfrom pkg.compat import FLAG\nif not FLAG: jax.tree_map"
+    assert check(write("tests/a.py", use), write("a.ipynb", notebook(use))).status == 0
+    assert not Path("ran").exists()
