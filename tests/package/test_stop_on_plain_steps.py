@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy import inf, nan
 
-from steadyjax import find_nan, stop_on_nan
-from steadyjax._stop import dispatch
+from steadyjax import LossScale, find_nan, stop_on_nan
+from steadyjax._stop import dispatch, recording
 from tests.package.devices import two_devices
 from tests.package.test_stop_on_nan import (
     BAD,
@@ -19,6 +20,7 @@ from tests.package.test_stop_on_nan import (
     assert_blames_the_line,
     assert_same,
     donating,
+    half_loss,
     live_bytes,
     numbered_batches,
     run,
@@ -105,13 +107,14 @@ def test_numpy_s_overflow_is_no_constant_and_still_warns(into):
 
 def test_a_placeholder_from_python_is_meant_but_a_loss_that_it_averages_is_not():
     @stop_on_nan
-    def step(w, x, is_due):
+    def step(best, x, is_due):
         losses = perplexity(x)
-        return w - (losses > 0), float(np.mean(np.asarray(losses))) if is_due else inf
+        mean = float(np.mean(np.asarray(losses))) if is_due else inf
+        return losses > 0, mean, best.copy()
 
     for is_due in True, False, True, False:
-        step(jnp.ones(2), jnp.ones(2), is_due)
-    error = stopped(step, jnp.ones(2), jnp.float32([1, 100]), True)
+        step(jnp.float32(inf), jnp.ones(2), is_due)
+    error = stopped(step, jnp.float32(inf), jnp.float32([1, 100]), True)
     assert error.report.spoiled == ("result[1]",)
     assert_blames_the_line(error)
 
@@ -159,10 +162,74 @@ def test_an_eager_step_gets_the_report_that_find_nan_gives(batch, convert):
     want = find_nan(step)(start(), batch)
 
     def gist(report):
-        fields = [(x.line, x.operation, x.backward, x.argument) for x in report.causes]
-        return fields[:1], report.spoiled
+        return str(report.causes[0]), report.spoiled
 
     assert gist(got) == gist(want)
+
+
+@pytest.mark.parametrize("convert", [lambda x: x, jnp.asarray])
+def test_a_numpy_buffer_is_replayed_as_it_was_at_each_use(convert):
+    buffer = np.zeros((), np.float32)
+
+    @stop_on_nan
+    def step(history, values):
+        for number, value in enumerate(values):
+            buffer[...] = value
+            history = note(history, number, convert(buffer)).block_until_ready()
+        return history
+
+    step(jnp.full(4, inf), [1, 2, 3])
+    assert_blames_the_line(stopped(step, jnp.full(4, inf), [1, 100, 3]))
+
+
+def test_an_eager_top_k_mask_is_meant():
+    step = stop_on_nan(lambda z: jnp.where(z >= jnp.sort(z)[-2], z, -inf))
+    for number in range(3):
+        assert np.isinf(step(jnp.roll(jnp.arange(4.0), number))).sum() == 2
+
+
+@pytest.mark.parametrize("guard", ["LossScale", "apply_if_finite"])
+def test_a_guard_that_is_kept_on_self_may_skip_but_not_for_ever(guard):
+    optimiser = optax.apply_if_finite(optax.sgd(0.1), 100)
+
+    class Trainer:
+        def __init__(self):
+            self.w = jnp.ones(4)
+            self.scale, self.counts = LossScale.create(4), optimiser.init(self.w)
+
+        def step(self, x, other):
+            if guard == "LossScale":
+                self.scale, _, _, grad = self.scale.value_and_grad(half_loss)(self.w, x)
+            else:
+                grad = jax.grad(half_loss)(self.w, x)
+                _, self.counts = optimiser.update(grad, self.counts)
+            return jnp.linalg.norm(grad), perplexity(other)
+
+    step = stop_on_nan(Trainer().step)
+    error = stopped(lambda: [step(x, 0.0) for x in [GOOD, BAD, GOOD] + [BAD] * 20])
+    assert error.number == 12
+    assert_blames_the_line(error)
+    assert stopped(stop_on_nan(Trainer().step), GOOD, 100.0).number == 0
+
+
+def test_a_step_that_shows_nothing_is_not_watched_in_silence():
+    with pytest.warns(UserWarning, match="nothing to check"):
+        stop_on_nan(lambda: None)()
+
+
+def test_a_loop_over_many_batches_is_not_held(monkeypatch):
+    monkeypatch.setattr(recording, "MOST_LOOP_BYTES", 100_000)
+    sizes = []
+
+    @stop_on_nan
+    def epoch(total):
+        for number in range(50):
+            total = total + jax.device_put(np.full(10_000, 40.0 - number)) ** 0.5
+            sizes.append(live_bytes())
+        return total
+
+    error = stopped(epoch, jnp.zeros(10_000))
+    assert sizes[-1] == sizes[10] and "inside that loop" in " ".join(str(error).split())
 
 
 @two_devices

@@ -21,6 +21,7 @@ class Work(NamedTuple):
     size: Size
     sequences: int
     donates: bool
+    logs: bool = False  # A plain function round the jitted one, with `float(loss)`.
 
 
 class Cost(NamedTuple):
@@ -46,7 +47,16 @@ def training_step(work: Work) -> tuple[Callable[..., Any], Any, jax.Array]:
     params = weights(size, broken=False)
     tokens = jnp.arange(work.sequences * size.tokens) * 7 % size.vocabulary
     jitted = jax.jit(step, donate_argnums=(0,) if work.donates else ())
-    return jitted, (params, adam.init(params)), tokens.reshape(work.sequences, -1)
+
+    def logging(state: Any, batch: jax.Array) -> tuple[Any, float]:
+        state, value = jitted(state, batch)
+        return state, float(value)
+
+    return (
+        logging if work.logs else jitted,
+        (params, adam.init(params)),
+        tokens.reshape(work.sequences, -1),
+    )
 
 
 def live_bytes() -> int:
@@ -85,8 +95,10 @@ def all_work() -> list[Work]:
     tiny = Size(layers=1, width=8, heads=2, vocabulary=16, tokens=4)
     return [
         Work(f"{big}, donated", Size(), sequences, donates=True),
+        Work("The same, inside a plain function", Size(), sequences, True, logs=True),
         Work(f"{big}, not donated", Size(), sequences, donates=False),
         Work("900 parameters, 4 tokens, donated", tiny, 1, donates=True),
+        Work("The same, inside a plain function", tiny, 1, donates=True, logs=True),
     ]
 
 

@@ -50,6 +50,10 @@ IF_MEANT = (
     "If the infinity is meant, return a finite number in its place. Or put stop_on_nan "
     "around a jitted function, which gets its batch as an argument and returns arrays."
 )
+UNSEEN = (
+    "This step returned no floats and stored none in a pytree argument, so stop_on_nan "
+    "has nothing to check. Return the loss, or wrap a function that returns the state."
+)
 SLOW = (
     "stop_on_nan has replayed {count} healthy calls, because the infinities in {name} "
     "keep moving or might hide an overflow, and it can't follow them compiled. That is "
@@ -152,6 +156,8 @@ class WatchedStep(Wrapper):
 
     def _check(self, results: Results) -> None:
         call = results.call
+        if call.number == 0 and not results.floats:
+            warnings.warn(UNSEEN, stacklevel=3)
         if any(map(guards.is_stuck, results.guards)):
             self._stop(results, replayed(call, results), STUCK)
 

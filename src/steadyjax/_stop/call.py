@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from steadyjax._flax import tied_like
 from steadyjax._stop import arrays, guards
 from steadyjax._stop.arrays import is_deleted
+from steadyjax._stop.playback import playback_of
 from steadyjax._stop.recording import Recording
 
 TRACED = (
@@ -73,7 +74,7 @@ class Call:
         """A call that gives these results, and can be traced or made again."""
         if self.recording is None:
             return self
-        playback, inputs = self.recording.playback(results)
+        playback, inputs = playback_of(self.recording, results)
         arguments = Arguments((), (playback, *inputs), {}, {})
         return Call(operator.call, arguments, self.number)
 

@@ -13,8 +13,7 @@ def leaves_and_guards(tree: Any) -> tuple[list[Any], list[Any]]:
     guards = []
 
     def visit(node: Any) -> bool:
-        kind: Any = type(node)
-        if _skip_test(kind):
+        if is_guard(node):
             guards.append(node)
         return False
 
@@ -34,6 +33,19 @@ def skipped(old: list[Any], new: list[Any]) -> bool:
         if any(map(_skip_test(kind), before, after)):
             return True
     return False
+
+
+def has_just_skipped(guard: Any) -> bool:
+    """From its new state alone. A scale that has just grown looks the same."""
+    if hasattr(guard, "notfinite_count"):
+        return bool(_value(guard.notfinite_count).any())
+    count = guard.good_steps if isinstance(guard, LossScale) else guard.fin_steps
+    return not _value(count).all()
+
+
+def is_guard(node: Any) -> bool:
+    kind: Any = type(node)
+    return _skip_test(kind) is not None
 
 
 @cache

@@ -4,6 +4,7 @@ import weakref
 
 import jax
 
+from steadyjax._find.trace.leak_guard import in_reach
 from steadyjax._stop import arrays, guards
 from steadyjax._stop.call import Call, Results
 
@@ -54,7 +55,9 @@ class History:
             return True
         state = self.state(results)
         stood_still = state & self.moving and not state & self._changed(results)
-        return bool(stood_still) and self.skips + 1 < PATIENCE
+        return self.skips + 1 < PATIENCE and (
+            bool(stood_still) or _hidden_guard_skipped(results.call)
+        )
 
     def _changed(self, results: Results) -> set[int]:
         return {
@@ -62,6 +65,15 @@ class History:
             for position, total in results.totals.items()
             if total != self.totals.get(position, total)
         }
+
+
+def _hidden_guard_skipped(call: Call) -> bool:
+    """One that a plain step updated on `self` or in a closure, and not an argument."""
+    if (recording := call.recording) is None:
+        return False
+    near = filter(guards.is_guard, in_reach([call.function, *call.given]))
+    updated = (x for x in near if any(map(recording.made, jax.tree.leaves(x))))
+    return any(map(guards.has_just_skipped, updated))
 
 
 def weights(results: Results) -> set[int]:

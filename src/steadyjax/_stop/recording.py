@@ -1,4 +1,4 @@
-"""What a plain Python step had JAX compute, so that it can be repeated without Python.
+"""What a plain Python step had JAX compute, for a `playback` without its Python code.
 
 To call the step again would draw another batch, move its counters and log twice. And it
 couldn't be traced at all with `float(loss)` in it.
@@ -9,7 +9,6 @@ output of an operation is *foreign*: a batch, a constant, or what NumPy made.
 
 import contextlib
 import itertools
-import math
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -21,11 +20,12 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core.primitives import jit_p
 
-from steadyjax._find.trace.function import is_inexact, is_number
 from steadyjax._stop import arrays, dispatch
 
 CHANGES_REF = "it passes a `jax.Ref` to JAX"
-MADE_ELSEWHERE = "the bad value was made outside JAX, or in another thread"
+TOO_LONG = "it loops over more than a gigabyte. Put stop_on_nan inside that loop"
+MOST_LOOP_BYTES = 2**30
+SLOT_BYTES = 500  # About what it takes to record an operand or an output.
 
 
 @dataclass(frozen=True)
@@ -37,34 +37,9 @@ class Operation:
     outputs: tuple[int, ...]
     site: source_info_util.SourceInfo = field(compare=False)
 
-
-@dataclass(frozen=True)
-class Playback:
-    """A pure function from slots to slots. Calls that went alike give equal ones."""
-
-    operations: tuple[Operation, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    foreign: frozenset[int]
-
-    def __call__(self, *values: Any) -> list[Any]:
-        slots = dict(zip(self.inputs, values, strict=True))
-        wanted = set(self.outputs)
-        for operation in self.operations:
-            params, site = dict(operation.params), operation.site
-            donations = zip(operation.inputs, params["donated_invars"], strict=True)
-            params["donated_invars"] = tuple(
-                d and i not in wanted for i, d in donations
-            )
-            with (
-                source_info_util.user_context(
-                    site.traceback, name_stack=site.name_stack
-                ),
-                jax.sharding.use_abstract_mesh(params["ctx_mesh"].abstract_mesh),
-            ):
-                outputs = jit_p.bind(*(slots[i] for i in operation.inputs), **params)
-            slots.update(zip(operation.outputs, outputs, strict=True))
-        return [slots[slot] for slot in self.outputs]
+    @property
+    def output_types(self) -> list[Any]:
+        return [variable.aval for variable in dict(self.params)["jaxpr"].outvars]
 
 
 class Recording:
@@ -84,6 +59,8 @@ class Recording:
         self.scalars: list[jax.Array] = []
         self.obstacle = ""  # Why it can't be played back.
         self.numpy_overflowed = False
+        self._programs: set[int] = set()  # The `id` of each that has run.
+        self._loop_bytes = 0
         self._new_slots = itertools.count()
         self._slots: dict[int, tuple[int, Any]] = {}  # By `id`, with a way to get it.
 
@@ -97,17 +74,33 @@ class Recording:
             yield
 
     def run(self, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-        inputs = tuple(map(self._slot_of, operands))
+        outputs = () if self.obstacle else self._add(operands, params)
+        results: list[Any] = jit_p.impl(*operands, **params)
+        for slot, x in zip(outputs, results, strict=False):
+            self._slots[id(x)] = slot, weakref.ref(x)
+            if arrays.is_scalar(x):
+                self.scalars.append(x)
+        return results
+
+    def _add(self, operands: Sequence[Any], params: dict[str, Any]) -> tuple[int, ...]:
+        """Return the slots for its outputs."""
+        count = len(self.inputs)
+        inputs = tuple(map(self.slot_of, operands))
         self._copy(list(itertools.compress(operands, params["donated_invars"])))
-        outputs = tuple(itertools.islice(self._new_slots, len(params["jaxpr"].outvars)))
-        site = source_info_util.current()
+        jaxpr, site = params["jaxpr"], source_info_util.current()
+        outputs = tuple(itertools.islice(self._new_slots, len(jaxpr.outvars)))
         self.operations.append(Operation(tuple(params.items()), inputs, outputs, site))
 
-        results: list[Any] = jit_p.impl(*operands, **params)
-        for slot, x in zip(outputs, results, strict=True):
-            self._slots[id(x)] = slot, weakref.ref(x)
-        self.scalars += [x for x in results if arrays.is_scalar(x)]
-        return results
+        # A loop over a whole epoch would leave all its batches here.
+        if id(jaxpr) in self._programs:
+            new = itertools.islice(reversed(self.inputs), len(self.inputs) - count)
+            batch = (self.inputs[slot] for slot in self.foreign.intersection(new))
+            self._loop_bytes += sum(getattr(x, "nbytes", 0) for x in batch)
+            self._loop_bytes += SLOT_BYTES * (len(inputs) + len(outputs))
+            if self._loop_bytes > MOST_LOOP_BYTES:
+                self.miss(TOO_LONG)
+        self._programs.add(id(jaxpr))
+        return outputs
 
     def miss(self, reason: str) -> None:
         self.obstacle = reason
@@ -118,80 +111,35 @@ class Recording:
         warning = message.removeprefix("Warning: ").strip()
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
-    def _slot_of(self, x: Any) -> int:
+    def slot_of(self, x: Any) -> int:
         slot, get = self._slots.get(id(x), (0, None))
-        if get is not None and get() is x:
+        if get is not None and get() is x and not self._was_overwritten(x, slot):
             return slot
         slot = next(self._new_slots)
         self._slots[id(x)] = slot, lambda: x
-        self.inputs[slot] = self.arguments.get(id(x), x)
+        is_numpy = isinstance(x, np.ndarray)  # The step may fill its buffer again.
+        self.inputs[slot] = np.array(x) if is_numpy else self.arguments.get(id(x), x)
         if id(x) not in self.arguments:
             self.foreign.add(slot)
         if type(x) is jax.Ref:
-            self.obstacle = CHANGES_REF
+            self.miss(CHANGES_REF)
         return slot
+
+    def _was_overwritten(self, x: Any, slot: int) -> bool:
+        return isinstance(x, np.ndarray) and x.tobytes() != self.inputs[slot].tobytes()
+
+    def made(self, x: Any) -> bool:
+        """Whether one of its operations did."""
+        slot, get = self._slots.get(id(x), (0, None))
+        return get is not None and get() is x and slot not in self.inputs
 
     def _copy(self, donated: list[Any]) -> None:
         """Those that can't be computed again, and have no copy yet."""
-        slots = {self._slot_of(x): x for x in donated if isinstance(x, jax.Array)}
+        slots = {self.slot_of(x): x for x in donated if isinstance(x, jax.Array)}
         lost = {slot: x for slot, x in slots.items() if self.inputs.get(slot) is x}
         if lost:
             self.inputs.update(zip(lost, arrays.copies([*lost.values()]), strict=True))
 
-    def playback(self, results: list[Any]) -> tuple[Playback, list[Any]]:
-        """With its inputs. It returns these results, and after them any suspects."""
-        if self.obstacle:
-            raise NotImplementedError(self.obstacle)
-        slots = [self._slot_of(x if is_number(x) else 0) for x in results]
-        suspects = self._suspects(slots) if results else self._unused()
-        outputs = *slots, *suspects
-        inputs = tuple(self.inputs)
-        playback = Playback(
-            tuple(self.operations), inputs, outputs, frozenset(self.foreign)
-        )
-        return playback, [self.inputs[slot] for slot in inputs]
-
-    def _suspects(self, results: list[int]) -> list[int]:
-        """Outputs that may have left through `float` or NumPy, to return as foreign.
-
-        A foreign infinity is a given one, unless one of these holds a computed one.
-        """
-        bad = self._bad({slot: self.inputs[slot] for slot in self.foreign})
-        if not bad:
-            return []
-        shapes = {np.shape(self.inputs[slot]) for slot in bad.intersection(results)}
-        # With no operation, only an argument could have been their source.
-        has_source = self.operations or self._bad(dict(enumerate(self.kept)))
-        if self.numpy_overflowed or not has_source:
-            raise NotImplementedError(MADE_ELSEWHERE)
-
-        types = {
-            slot: variable.aval
-            for operation in self.operations
-            for slot, variable in zip(
-                operation.outputs, dict(operation.params)["jaxpr"].outvars, strict=True
-            )
-        }
-        alive = arrays.floats({slot: get() for slot, get in self._slots.values()})
-        finite = alive.keys() - self._bad(alive)
-        unknown = [
-            slot
-            for slot, aval in types.items()
-            if is_inexact(aval.dtype) and slot not in finite
-        ]
-        unused = set(self._unused())
-        likely = [
-            slot
-            for slot in unknown
-            if slot in unused or types[slot].shape in {(), *shapes}
-        ]
-        return likely or (unknown if shapes else [])
-
-    def _bad(self, values: dict[int, Any]) -> set[int]:
-        totals = arrays.totals(arrays.floats(values))
-        return {slot for slot, total in totals.items() if not math.isfinite(total)}
-
-    def _unused(self) -> list[int]:
-        used = {slot for operation in self.operations for slot in operation.inputs}
-        made = (slot for operation in self.operations for slot in operation.outputs)
-        return [slot for slot in made if slot not in used]
+    def alive(self) -> dict[int, Any]:
+        """What each slot holds, or None if that has been freed."""
+        return {slot: get() for slot, get in self._slots.values()}

@@ -11,7 +11,6 @@ from steadyjax._find.nan.report import NanReport
 from steadyjax._find.trace.function import Invocation, is_float, is_number
 from steadyjax._find.trace.places import calling_line
 from steadyjax._stop.call import Call, Results
-from steadyjax._stop.infinities import not_in_arguments
 
 SUSPECT = "a value that Python read"
 NOT_KEPT = (
@@ -35,11 +34,23 @@ def replayed(call: Call, results: Results | None) -> NanReport | str:
     except Exception as error:  # Whatever it is, the user must still get the inputs.
         reason = str(error).partition("\n\n")[0]
         return f"The step couldn't be replayed. {type(error).__name__}: {reason}"
-    if results and any(name.startswith(SUSPECT) for name in report.spoiled):
-        names = results.names(not_in_arguments(results, losses=set()))
-        spoiled = names or results.names(set(results.infinities))
-        return dataclasses.replace(report, spoiled=spoiled)
-    return report
+    return _without_suspects(report, results) if results else report
+
+
+def _without_suspects(report: NanReport, results: Results) -> NanReport:
+    """In their place, it names the results that they may have spoiled."""
+    spoiled = [name for name in report.spoiled if not name.startswith(SUSPECT)]
+    if len(spoiled) == len(report.spoiled):
+        return report
+    playback = results.repeatable.given[0]
+    foreign = {
+        x
+        for x in results.infinities
+        if playback.outputs[x.position] in playback.foreign
+    }
+    spoiled += results.names(foreign)
+    names = tuple(dict.fromkeys(spoiled)) or results.names(set(results.infinities))
+    return dataclasses.replace(report, spoiled=names)
 
 
 class Repeated(Invocation):

@@ -18,6 +18,10 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 JAX_FOLDER = jax.__path__[0] + os.sep
+# What `stop_on_nan` records has these on its stack, inside the step and round it.
+STOP_FOLDER = Path(__file__).parents[2] / "_stop"
+RECORDER_FILES = {str(STOP_FOLDER / name) for name in ("dispatch.py", "recording.py")}
+STEP_CALLER = str(STOP_FOLDER / "call.py")
 NUMERICAL_FOLDERS = {"nn", "numpy", "ops", "scipy"}  # Not JAX's plumbing.
 OPERATOR_FILES = {"array_methods.py", "ufunc_api.py", "ufuncs.py"}
 UNIFORM_DRAW = "_uniform"  # The jitted function inside `jax.random.uniform`.
@@ -83,14 +87,17 @@ def is_jax_basics(file: str) -> bool:
 def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
     """The file, line and function of each, innermost first."""
     for frame in traceback.frames if traceback is not None else ():
-        yield frame.file_name, frame.line_num, frame.function_name
+        if frame.file_name == STEP_CALLER:
+            return
+        if frame.file_name not in RECORDER_FILES:
+            yield frame.file_name, frame.line_num, frame.function_name
 
 
 def instruction_outside(traceback: Any, is_inside: Callable[[str], bool]) -> Any:
     """The innermost outside such files. To hash its code would read all of it."""
     if traceback is not None:
         for code, instruction in zip(*traceback.raw_frames(), strict=True):
-            if not is_inside(code.co_filename):
+            if not (is_inside(file := code.co_filename) or file in RECORDER_FILES):
                 return id(code), instruction
     return None
 

@@ -82,7 +82,7 @@ class _Nonlocal:
 
 def _containers(roots: Iterable[Any]) -> Iterator[Any]:
     """The lists and dicts in reach, with each object's dict of attributes."""
-    for item in _in_reach(roots):
+    for item in in_reach(roots):
         if isinstance(item, list | dict):
             yield item
         elif inspect.isfunction(item) and is_users(item.__code__.co_filename):
@@ -90,7 +90,7 @@ def _containers(roots: Iterable[Any]) -> Iterator[Any]:
             yield from map(_Nonlocal, item.__closure__ or ())
 
 
-def _in_reach(roots: Iterable[Any]) -> Iterator[Any]:
+def in_reach(roots: Iterable[Any]) -> Iterator[Any]:
     queue = deque(roots)
     seen: dict[int, Any] = {}
     while queue and len(seen) < MOST_OBJECTS:
