@@ -70,7 +70,9 @@ def assert_blames_the_line(error):
 @pytest.fixture
 def replays(monkeypatch):
     seen = []
-    monkeypatch.setattr(_stop, "replayed", lambda *a: seen.append(1) or replayed(*a))
+    monkeypatch.setattr(
+        _stop, "replayed", lambda *a, **k: seen.append(1) or replayed(*a, **k)
+    )
     return seen
 
 

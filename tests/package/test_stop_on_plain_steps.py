@@ -212,6 +212,23 @@ def test_a_guard_that_is_kept_on_self_may_skip_but_not_for_ever(guard):
     assert stopped(stop_on_nan(Trainer().step), GOOD, 100.0).number == 0
 
 
+def test_a_step_that_returns_nothing_is_judged_by_the_arrays_that_it_keeps():
+    class Trainer:
+        state, history = start(), jnp.full(9, inf)
+
+        def step(self, number, x):
+            state, value = jax.jit(train)(self.state, x)
+            self.history = self.history.at[number].set(1.0)
+            if number != 1 or np.isfinite(value):  # It skips one bad batch.
+                self.state = state
+
+    step = stop_on_nan(Trainer().step)
+    batches = enumerate([GOOD, BAD, GOOD, BAD, GOOD])
+    error = stopped(lambda: [step(*batch) for batch in batches])
+    assert error.number == 3 and "that the step kept" in error.report.spoiled[0]
+    assert_blames_the_line(error)
+
+
 def test_a_step_that_shows_nothing_is_not_watched_in_silence():
     with pytest.warns(UserWarning, match="nothing to check"):
         stop_on_nan(lambda: None)()

@@ -197,7 +197,8 @@ class WatchedStep(Wrapper):
         calls_back = self._meant.stand_ins.calls_back
         if calls_back and look_meant:  # A replay would repeat the callback.
             return None
-        report = replayed(results.call, results)
+        # Stand-ins clear the suspects too, whose NaN may be that of a skipped batch.
+        report = replayed(results.call, results, with_suspects=given != new)
         if isinstance(report, str):
             return None if look_meant else f"{report} {IF_MEANT}"
         if report.spoiled and report.causes:

@@ -168,6 +168,8 @@ class Results:
         ]
         self.first_stored = len(leaves)
         leaves += [None if id(x) in given else x for x in _read(after)]
+        if call.recording and not _floats(leaves):  # Its state is on `self`, say.
+            leaves += call.recording.survivors()
         self.leaves = leaves
         self.floats = _floats(leaves)
         self.totals = arrays.totals(self.floats)
@@ -209,7 +211,9 @@ class Results:
         paths = jax.tree.leaves_with_path
         names = [f"result{keystr(path)}" for path, _ in paths(self.returned)]
         stored = paths(self.call.arguments)
-        return names + [f"the new {keystr(path)[1:]}" for path, _ in stored]
+        names += [f"the new {keystr(path)[1:]}" for path, _ in stored]
+        others = range(len(self.leaves) - len(names))
+        return names + [f"array {n} that the step kept" for n in others]
 
 
 def _require_values(leaves: list[Any]) -> None:

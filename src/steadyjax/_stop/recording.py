@@ -140,6 +140,16 @@ class Recording:
         if lost:
             self.inputs.update(zip(lost, arrays.copies([*lost.values()]), strict=True))
 
+    def survivors(self) -> list[jax.Array]:
+        """The outputs that the step has kept. Scalars are alive for our own sake."""
+        alive = self.alive()
+        outputs = (alive[slot] for slot in sorted(alive.keys() - self.inputs.keys()))
+        return [
+            x
+            for x in arrays.floats(dict(enumerate(outputs))).values()
+            if not arrays.is_scalar(x)
+        ]
+
     def alive(self) -> dict[int, Any]:
         """What each slot holds, or None if that has been freed."""
         return {slot: get() for slot, get in self._slots.values()}

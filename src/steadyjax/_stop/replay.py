@@ -19,12 +19,16 @@ NOT_KEPT = (
 )
 
 
-def replayed(call: Call, results: Results | None) -> NanReport | str:
+def replayed(
+    call: Call, results: Results | None, with_suspects: bool = True
+) -> NanReport | str:
     """The report, or why there is none. A call that raised has no results."""
     if not call.is_whole:
         return NOT_KEPT
     try:
-        invocation = Repeated(call) if call.is_compiled else Played(call, results)
+        invocation = (
+            Repeated(call) if call.is_compiled else Played(call, results, with_suspects)
+        )
         with warnings.catch_warnings(action="ignore"):  # The call has given its own.
             report = examined(invocation, calling_line())
         if report.error and results:  # Memory may have run out.
@@ -65,19 +69,22 @@ class Repeated(Invocation):
 class Played(Repeated):
     """Its recording in its place, under the names of its arguments and results."""
 
-    def __init__(self, call: Call, results: Results | None) -> None:
+    def __init__(
+        self, call: Call, results: Results | None, with_suspects: bool
+    ) -> None:
         super().__init__(call)
         repeatable = results.repeatable if results else call.repeatable([])
         self.playback, *self.inputs = repeatable.given
         self.sources = list(map(self._position_of, self.inputs))
-        self.result_names = results.all_names() if results else []
+        self.output_names = results.all_names() if results else []
+        if with_suspects:
+            others = range(2, len(self.playback.outputs) + 1)
+            self.output_names += [SUSPECT, *(f"{SUSPECT} ({n})" for n in others)]
 
     def results(self, leaves: list[Any]) -> dict[str, Any]:
         pairs = zip(self.inputs, self.sources, strict=True)
         outputs = self.playback(*(x if i is None else leaves[i] for x, i in pairs))
-        others = range(2, len(outputs) + 1)
-        names = *self.result_names, SUSPECT, *(f"{SUSPECT} ({n})" for n in others)
-        named = zip(names, self.playback.outputs, outputs, strict=False)
+        named = zip(self.output_names, self.playback.outputs, outputs, strict=False)
         foreign = self.playback.foreign  # These have no line to name.
         return {name: x for name, slot, x in named if slot not in foreign}
 
