@@ -55,8 +55,17 @@ class Frame(NamedTuple):
 
 
 class Class(NamedTuple):
+    name: str
     file: Definitions
     body: Definitions
+
+
+class Member(NamedTuple):
+    """A name in a module or a class, which code elsewhere could assign to."""
+
+    file: Path
+    owner: str
+    name: str
 
 
 class Conditions:
@@ -68,7 +77,7 @@ class Conditions:
         self.scope = Scope()
         self.steps = 0
         self.questions = 0  # How often the installed JAX has been asked.
-        self.members: list[tuple[Definitions, str]] = []  # Of modules and classes.
+        self.members: list[Member] = []
 
     def holds(self, test: ast.expr, scope: Scope) -> bool | None:
         """None, unless the installed JAX decides the test."""
@@ -79,10 +88,7 @@ class Conditions:
             holds = bool(self.answer(test, Frame(self.file, {})))
         except UNKNOWN:
             return None
-        is_changed = any(
-            self.project.assigns(name) or name in self.project.assigned_in(file.path)
-            for file, name in self.members
-        )
+        is_changed = any(self.project.assigns(*member) for member in self.members)
         return None if is_changed else holds
 
     def answer(self, test: ast.expr, frame: Frame) -> Any:
@@ -151,7 +157,8 @@ class Conditions:
             case ast.ClassDef(bases=[], keywords=[], decorator_list=decorators) if all(
                 "dataclass" in ast.unparse(decorator) for decorator in decorators
             ):
-                return Class(frame.file, Definitions(frame.file.path, node.body))
+                members = Definitions(frame.file.path, node.body)
+                return Class(node.name, frame.file, members)
             case Imported(name, level):
                 if not level and (found := self.installed(name)):
                     return found
@@ -208,14 +215,14 @@ class Conditions:
             case Path() if is_module(owner / name):
                 return owner / name
             case Path() if module := self.project.definitions(owner):
-                file = body = module
-            case Class(file, body):
+                owner_name, file, body = owner.name, module, module
+            case Class(owner_name, file, body):
                 pass
             case _ if name in probes.ATTRIBUTES:
                 return getattr(owner, name)
             case _:
                 raise ValueError
-        self.members.append((file, name))
+        self.members.append(Member(file.path, owner_name, name))
         return self.value(body.of(name), Frame(file, {}))
 
     def choice(self, chosen: Definition, frame: Frame) -> Any:
@@ -259,7 +266,11 @@ class Conditions:
             case ast.Import() | ast.ImportFrom():
                 self.questions += 1
                 return attempts.error_of_import(statement)
-            case ast.Assign([ast.Name()], value) | ast.Expr(value):
+            case (
+                ast.Assign([ast.Name()], value)
+                | ast.Expr(value)
+                | ast.Return(ast.expr() as value)
+            ):
                 name = self.dotted_name(value, frame)
                 if is_jax(name) and look_up(name).kind is Kind.GONE:
                     self.questions += 1
@@ -285,7 +296,7 @@ class Conditions:
         return value
 
     def call(self, helper: ast.FunctionDef, file: Definitions, *values: object) -> Any:
-        """The result of a function that only assigns and returns."""
+        """The result of a function that only assigns, asks about JAX and returns."""
         if any("cache" not in ast.unparse(d) for d in helper.decorator_list):
             raise ValueError
         parameters = [parameter.arg for parameter in helper.args.args]
@@ -293,12 +304,21 @@ class Conditions:
             values = (*values[: len(parameters)], values[len(parameters) :])
             parameters.append(helper.args.vararg.arg)
         frame = Frame(file, dict(zip(parameters, values, strict=True)))
-        for statement in helper.body:
-            match statement:
-                case ast.Expr(ast.Constant()):  # A docstring.
+        steps = list(helper.body)
+        while steps:
+            match steps.pop(0):
+                case ast.Expr(ast.Constant()) | ast.Pass():  # Such as a docstring.
+                    pass
+                case ast.Import() | ast.ImportFrom() as line if not self.error_of(
+                    line, frame
+                ):
                     pass
                 case ast.Assign([ast.Name(name)], value):
                     frame.names[name] = self.value(value, frame)
+                case ast.If(test, body, orelse):
+                    steps[:0] = body if self.answer(test, frame) else orelse
+                case ast.Try(finalbody=[]) as attempt:
+                    steps[:0] = self.steps_of_try(attempt, frame)
                 case ast.Return(ast.expr() as value):
                     return self.value(value, frame)
                 case _:

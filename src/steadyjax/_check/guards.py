@@ -5,6 +5,7 @@ import builtins
 import re
 from typing import NamedTuple
 
+from steadyjax._check.definitions import bindings
 from steadyjax._check.holes import Holes
 from steadyjax._check.installed import is_jax
 from steadyjax._check.records import Kind, Problem
@@ -97,6 +98,28 @@ class Guard(NamedTuple):
         if problem.kind is Kind.GONE and problem.error in self.caught:
             return self.excuse or BY_TRY
         return self.excuse
+
+
+def with_defaults(node: Try, preceding: list[ast.stmt]) -> Try:
+    """In `HAS_X = False; try: import x; HAS_X = True`, the first line is a fallback.
+
+    So it moves into each handler. But a `try` that calls something has work to do.
+    """
+    tree = ast.Module(node.body, [])
+    if any(isinstance(each, ast.Call) for each in ast.walk(tree)):
+        return node
+    rebound = {name for name, _ in bindings(tree)}
+    defaults: list[ast.stmt] = [
+        line
+        for line in preceding
+        if isinstance(line, ast.Assign)
+        and isinstance(line.value, ast.Constant | ast.Attribute)
+        and names_in(line.targets[0]) <= rebound
+    ]
+    handlers = [
+        ast.ExceptHandler(h.type, h.name, defaults + h.body) for h in node.handlers
+    ]
+    return type(node)(node.body, handlers, node.orelse, node.finalbody)
 
 
 def errors_named(node: ast.expr | None) -> Errors:

@@ -55,10 +55,14 @@ class Project:
                 roots.update((folder, folder / "src"))
         return roots
 
-    def _assigns(self, attribute: str) -> bool:
-        """Whether any file that is being checked sets an attribute of this name."""
-        files = (path for path in self.files if sources.mentions(path, attribute))
-        return any(attribute in self.assigned_in(path) for path in files)
+    def _assigns(self, home: Path, owner: str, attribute: str) -> bool:
+        """Whether its own file sets it, or a checked one that names its owner too."""
+        near = (
+            path
+            for path in self.files
+            if sources.mentions(path, attribute) and sources.mentions(path, owner)
+        )
+        return any(attribute in self.assigned_in(path) for path in (home, *near))
 
 
 def file_of(module: Path) -> Path | None:

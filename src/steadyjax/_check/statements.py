@@ -63,7 +63,11 @@ class StatementReader(ImportReader):
             for index, node in enumerate(block):
                 holds = self.holds(node.test) if isinstance(node, ast.If) else None
                 if isinstance(node, guards.Try):
-                    self.read_try(node, following=block[index + 1 : index + 2])
+                    self.read_try(
+                        node,
+                        block[max(0, index - 5) : index],
+                        block[index + 1 : index + 2],
+                    )
                 elif isinstance(node, ast.If) and holds is not None:
                     self.read(node.test)
                     branch = node.body if holds else node.orelse
@@ -222,10 +226,13 @@ class StatementReader(ImportReader):
 
     read_AsyncWith = read_With
 
-    def read_try(self, node: guards.Try, following: list[ast.stmt]) -> None:
-        """`following` is the next statement, if there is one."""
+    def read_try(
+        self, node: guards.Try, preceding: list[ast.stmt], following: list[ast.stmt]
+    ) -> None:
+        """With the last few statements, and the next one if there is one."""
         goes_on = guards.leaves(node.body) or guards.leaves(node.orelse)
-        guard = self.guard.inside_try(node, following if goes_on else [], self.holes)
+        whole = guards.with_defaults(node, preceding)
+        guard = self.guard.inside_try(whole, following if goes_on else [], self.holes)
         count = len(self.ledger.raised)
         refusal_count = len(self.ledger.refusals)
         with self.scope.branch() as bindings:
@@ -261,21 +268,25 @@ class StatementReader(ImportReader):
             handlers = [
                 h for h in handlers if not guards.catches(h, ModuleNotFoundError)
             ]
+        if not self.involves_jax(node.body):
+            return []
         if not self.tries_only_jax(node.body):  # Such as loading a file.
             handlers = [h for h in handlers if not guards.catches(h, Exception)]
         return handlers
 
-    def tries_only_jax(self, block: list[ast.stmt]) -> bool:
-        """Whether the block imports or uses JAX, and calls nothing else."""
-
-        def uses_jax(tree: ast.AST) -> bool:
-            names = guards.names_in(tree)
-            return any(is_jax(m) for name in names for m in self.scope.look_up(name))
-
-        tree = ast.Module(block, [])
-        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    def involves_jax(self, block: list[ast.stmt]) -> bool:
+        """An import may be the project's own, and fail for an old JAX."""
         imports = any(isinstance(s, ast.Import | ast.ImportFrom) for s in block)
-        return (imports or uses_jax(tree)) and all(uses_jax(c.func) for c in calls)
+        return imports or self.uses_jax(ast.Module(block, []))
+
+    def tries_only_jax(self, block: list[ast.stmt]) -> bool:
+        """Whether the block calls nothing else."""
+        nodes = ast.walk(ast.Module(block, []))
+        return all(self.uses_jax(x.func) for x in nodes if isinstance(x, ast.Call))
+
+    def uses_jax(self, tree: ast.AST) -> bool:
+        names = guards.names_in(tree)
+        return any(is_jax(m) for name in names for m in self.scope.look_up(name))
 
     def read_handler(
         self,

@@ -32,6 +32,15 @@ DECIDED = [
     "try: from jax import tree\nexcept ImportError: FLAG = False\nelse: FLAG = True",
     "try: from jax import api\nexcept ImportError: FLAG = False\nelse: FLAG = True",
     f"try:\n    import jax\n    FLAG = {OLD}\nexcept ImportError:\n    FLAG = True",
+    "FLAG = False\ntry:\n    import jax.api\n    FLAG = True\nexcept ImportError: pass",
+    *(
+        f"def has():\n    try:\n        import jax.{name}\n        return True\n"
+        "    except ImportError:\n        return False\nFLAG = has()"
+        for name in ("extend", "api")
+    ),
+    f"def new():\n    if {OLD}:\n        return False\n    return True\nFLAG = new()",
+    "import operator\nFLAG = operator.lt(jax.__version_info__, (0, 5))",
+    "import re\nFLAG = int(re.findall('[0-9]+', jax.__version__)[1]) > 4",
 ]
 UNDECIDED = [
     "if len(sys.argv): FLAG = True\nelse: FLAG = False",
@@ -49,6 +58,8 @@ UNDECIDED = [
     TRY.format("import jax.extend, optree", "ImportError"),
     TRY.format("jax.devices('gpu')", "Exception"),
     TRY.format("jax.config.jax_enable_x64", "AttributeError"),
+    "def f():\n    try: import optree\n    except: return 0\n    return 1\nFLAG = f()",
+    f"DEBUG = 0\ndef f():\n    if DEBUG: return False\n    return {NEW}\nFLAG = f()",
 ]
 
 
@@ -186,6 +197,12 @@ def test_another_file_that_decides_nothing(files, test):
     for name, text in {"compat.py": COMPAT, **files}.items():
         write(name, text)
     assert_undecided("import compat", test)
+
+
+def test_an_unrelated_attribute_of_the_same_name_leaves_a_flag_decided():
+    write("compat.py", COMPAT)
+    write("other.py", "import options\noptions.FLAG = False")
+    assert_decided("import compat", "compat.FLAG")
 
 
 def test_another_file_is_found_from_a_file_that_is_named_and_is_not_run():

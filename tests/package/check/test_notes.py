@@ -324,3 +324,27 @@ def test_a_deprecated_name_is_a_note_in_jaxs_words(deprecated_name):
 def test_a_function_that_warns_only_when_it_is_called():
     mark = "note" if hasattr(jax, "host_id") else "broken"
     assert_marks(f"jax.host_id()  # {mark}")
+
+
+@pytest.mark.parametrize(
+    ("default", "attempt", "after", "mark"),
+    [
+        ("HAS = False", "from jax import api; HAS = True", "if HAS: api.f()", "note"),
+        ("each = jax.tree.map", "each = jax.tree_map", "each(abs, 1)", "note"),
+        ("api = None", "from jax import api", "if api: api.f()", "note"),
+        ("api = None", "from jax import api", "api.f()", "broken"),
+        ("other = False", "from jax import api", "", "broken"),
+        ("total = 0", "total = jax.tree_map(abs, 1)", "print(total)", "broken"),
+    ],
+)
+def test_a_default_before_a_try_is_its_fallback(default, attempt, after, mark):
+    source = f"import jax\n{default}\ntry: {attempt}\nexcept Exception: pass\n{after}"
+    result = check(write("a.py", source))
+    assert result.out.startswith("a.py:3:") and result.status == (mark == "broken")
+
+
+def test_the_handler_of_a_try_without_jax_has_to_work():
+    assert_marks(
+        "import numpy\ntry: each = numpy.tree_map\n"
+        "except AttributeError: each = jax.tree_map  # broken"
+    )
