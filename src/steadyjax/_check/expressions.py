@@ -49,7 +49,7 @@ class ExpressionReader:
     def __init__(self, cells: list[Code], project: Project) -> None:
         self.code = cells[0]
         self.conditions = Conditions(cells, project)
-        self.holes = Holes(cells)
+        self.holes = Holes(cells, project)
         self.scope = Scope()
         self.guard = Guard()
         self.ledger = Ledger()

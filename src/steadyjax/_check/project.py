@@ -4,6 +4,7 @@ import ast
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from steadyjax._check import sources
@@ -44,6 +45,22 @@ class Project:
             return any(is_module(root / first) for root in self.roots(importer))
         folder = real(importer).parents[imported.level - 1]
         return is_module(folder / first) or bool(file_of(folder))
+
+    def importers(self, home: Path, name: str) -> Iterator[list[ast.stmt]]:
+        """The code of each checked file that has `from home import name`."""
+        for path in self.files:
+            if path == home or not sources.mentions(path, name):
+                continue
+            if not (cells := cells_of(path)):
+                continue
+            file = Definitions.in_file(cells)
+            imported = file.of(name)
+            if isinstance(imported, Imported) and (
+                start := self.start_of(imported, path)
+            ):
+                *module, last = imported.name.split(".")
+                if last == name and file_of(start.joinpath(*module)) == real(home):
+                    yield file.block
 
     def _roots(self, importer: Path) -> set[Path]:
         """The folders that may be on `sys.path` when this file runs."""

@@ -348,3 +348,20 @@ def test_the_handler_of_a_try_without_jax_has_to_work():
         "import numpy\ntry: each = numpy.tree_map\n"
         "except AttributeError: each = jax.tree_map  # broken"
     )
+
+
+@pytest.mark.parametrize(
+    ("user", "status"),
+    [
+        ("from compat import xmap\ndef f(): return xmap(abs)", 1),
+        ("from compat import xmap\nif xmap: xmap(abs)", 0),
+        ("from compat import xmap\ndef f(new):\n    if new: return\n    xmap(abs)", 0),
+        ("from other import xmap\nxmap(abs)", 0),
+    ],
+)
+def test_none_is_no_fallback_for_another_file_that_calls_it(user, status):
+    attempt = "try: from jax.experimental.maps import xmap"
+    write("compat.py", f"{attempt}\nexcept ImportError: xmap = None")
+    write("other.py", "xmap = map")
+    write("main.py", user)
+    assert check(".").status == status
