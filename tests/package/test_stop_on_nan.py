@@ -199,14 +199,22 @@ def test_a_step_that_logs_runs_and_stops(is_pmap):
     assert_same(error.inputs[0], run(inner, state(), [GOOD] * 2))
 
 
-def test_a_donation_that_comes_without_warning_is_admitted_and_then_expected():
+@pytest.mark.parametrize("is_heard", [True, False], ids=["jit", "ahead of time"])
+def test_a_donation_that_comes_without_warning(is_heard):
+    inner = donating if is_heard else donating.lower(start(), BAD).compile()
+
     @stop_on_nan
     def step(state, x, number):
-        return donating(state, x) if number else (state, 0.0)
+        return inner(state, x) if number else (state, 0.0)
 
     state, _ = step(start(), GOOD, 0)
-    assert "never donated" in stopped(step, state, BAD, 1).report.notes[0]
-    assert_blames_the_line(stopped(step, start(), BAD, 1))
+    error = stopped(step, state, BAD, 1)
+    if is_heard:
+        assert_blames_the_line(error)
+    else:  # It is admitted, and expected the next time.
+        assert "never donated" in error.report.notes[0]
+        error = stopped(step, start(), BAD, 1)
+    assert_same(error.inputs[0], start())
 
 
 @pytest.mark.parametrize("fault", [nan, inf])

@@ -96,13 +96,40 @@ def test_numpy_s_overflow_is_no_constant_and_still_warns(into):
     step = stop_on_nan(lambda h, x: into(h * 1, np.exp(x)))
     step(jnp.full(2, inf), 1.0)
     with pytest.warns(RuntimeWarning, match="^overflow encountered in exp$") as caught:
-        assert "outside JAX" in str(stopped(step, jnp.full(2, inf), 1000.0))
+        assert "NumPy computed" in str(stopped(step, jnp.full(2, inf), 1000.0))
     assert caught[0].filename == __file__
     with (
         np.errstate(over="raise"),
         pytest.raises(FloatingPointError, match=r"^overflow"),
     ):
         step(jnp.full(2, inf), 1000.0)
+
+
+@pytest.mark.parametrize("convert", [float, np.asarray])
+def test_an_overflow_that_numpy_keeps_quiet_is_not_taken_for_a_placeholder(convert):
+    class Trainer:
+        def __init__(self):
+            self.best = float("inf")
+
+        def step(self, x):
+            return x + 1, self.best
+
+    def quietly(x):
+        with np.errstate(over="ignore"):
+            return x + 1, convert(np.exp(np.asarray(x.sum())))
+
+    stop_on_nan(Trainer().step)(jnp.arange(2.0))
+    error = stopped(stop_on_nan(quietly), jnp.full(2, 100.0))
+    assert error.report.spoiled == ("result[1]",) and "outside JAX" in str(error)
+
+
+def test_an_iterator_may_be_an_argument():
+    step = stop_on_nan(lambda state, batches: donating(state, next(batches)))
+    batches = (x for x in [GOOD, BAD])
+    with warnings.catch_warnings(action="error"):
+        error = stopped(run, step, start(), [batches] * 2)
+    assert error.number == 1 and error.inputs[1] is batches
+    assert_blames_the_line(error)
 
 
 def test_a_placeholder_from_python_is_meant_but_a_loss_that_it_averages_is_not():

@@ -27,6 +27,7 @@ from steadyjax._stop.infinities import (
     MeantInfinities,
     masked_by_flags,
     not_in_arguments,
+    without_a_source,
 )
 from steadyjax._stop.replay import replayed
 
@@ -46,6 +47,7 @@ DRAWS = (
     "This result depends on what an io_callback returned, which can't be had again. So "
     "there is no telling a given infinity from an overflow."
 )
+NO_SOURCE = "It was made outside JAX, as by NumPy, or in another thread."
 IF_MEANT = (
     "If the infinity is meant, return a finite number in its place. Or put stop_on_nan "
     "around a jitted function, which gets its batch as an argument and returns arrays."
@@ -206,8 +208,11 @@ class WatchedStep(Wrapper):
         if calls_back:
             return f"{DRAWS} {IF_MEANT}"
         # A report is also clean if the infinities weren't there the second time.
-        if report.spoiled or not new <= results.repeatable.again().infinities.keys():
+        again = results.repeatable.again()
+        if report.spoiled or not new <= again.infinities.keys():
             return report
+        if without_a_source(new & self._not_in_arguments(results), results, again):
+            return f"{NO_SOURCE} {IF_MEANT}"
         if next(self._replays) == MANY_REPLAYS:
             advice = SLOW.format(count=MANY_REPLAYS, name=results.names(new)[0])
             warnings.warn(advice, stacklevel=5)

@@ -48,7 +48,7 @@ class Call:
         self.function = function
         self.number = number
         self.arguments = arguments  # The step may delete these, or change them.
-        self.given, self.structure = jax.tree.flatten(arguments)
+        self.given, self.structure = jax.tree.flatten(arguments, guards.is_iterator)
         _require_values(self.given)
         self.layouts = list(map(arrays.layout, self.given))
         # An array that has to move to other devices isn't donated, so shardings count.
@@ -66,7 +66,7 @@ class Call:
         args, kwargs = self.arguments.args, self.arguments.kwargs
         if self.is_compiled:
             return step(*args, **kwargs)
-        self.recording = Recording(self.given, self.kept)
+        self.recording = Recording(self.given, self.kept)  # It adds to `kept`.
         with self.recording.on():
             return step(*args, **kwargs)
 
@@ -192,6 +192,15 @@ class Results:
         playback = self.repeatable.given[0]
         return range(len(self.leaves), len(playback.outputs))
 
+    @property
+    def foreign(self) -> set[Infinity]:
+        """Those in results that no recorded operation made, and no argument is."""
+        if self.call.recording is None:
+            return set()
+        playback = self.repeatable.given[0]
+        slots = playback.outputs
+        return {x for x in self.infinities if slots[x.position] in playback.foreign}
+
     def _look_into(self, position: int) -> None:
         x = arrays.on_host(self.floats[position])
         if np.isnan(x).any() or (np.iscomplexobj(x) and np.isinf(x).any()):
@@ -210,7 +219,7 @@ class Results:
     def all_names(self) -> list[str]:
         paths = jax.tree.leaves_with_path
         names = [f"result{keystr(path)}" for path, _ in paths(self.returned)]
-        stored = paths(self.call.arguments)
+        stored = paths(self.call.arguments, guards.is_iterator)
         names += [f"the new {keystr(path)[1:]}" for path, _ in stored]
         others = range(len(self.leaves) - len(names))
         return names + [f"array {n} that the step kept" for n in others]

@@ -15,9 +15,14 @@ def leaves_and_guards(tree: Any) -> tuple[list[Any], list[Any]]:
     def visit(node: Any) -> bool:
         if is_guard(node):
             guards.append(node)
-        return False
+        return is_iterator(node)
 
     return jax.tree.leaves(tree, is_leaf=visit), guards
+
+
+def is_iterator(node: Any) -> bool:
+    """JAX warns of one in a pytree, unless it is named as a leaf."""
+    return hasattr(node, "__next__")
 
 
 def is_stuck(guard: Any) -> bool:

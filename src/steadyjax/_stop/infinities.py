@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadyjax._find.nan.bad_entries import compact
+from steadyjax._find.trace.leak_guard import in_reach
 from steadyjax._stop.arrays import is_deleted, on_host
 from steadyjax._stop.call import Call, Infinity, Results
 from steadyjax._stop.stand_ins import StandIns
@@ -68,6 +69,24 @@ def not_in_arguments(results: Results, losses: set[int]) -> set[Infinity]:
         for each, entries in results.infinities.items()
         if each.position in losses or not is_in_arguments(each, entries)
     }
+
+
+def without_a_source(
+    new: set[Infinity], results: Results, again: Results
+) -> set[Infinity]:
+    """The foreign ones that JAX didn't hand over, and the step didn't write or hold.
+
+    Only code that we can't see could have computed them, such as SciPy's.
+    """
+    foreign = new & results.foreign
+    if not foreign or any(x.position in results.suspects for x in again.infinities):
+        return set()
+    call = results.call
+    code = getattr(call.function, "__code__", None)
+    if code and {"inf", "-inf"} & {*code.co_names, *map(str, code.co_consts)}:
+        return set()
+    near = set(map(id, in_reach([call.function, *call.given])))
+    return {x for x in foreign if id(results.floats[x.position]) not in near}
 
 
 def masked_by_flags(results: Results) -> set[Infinity]:

@@ -13,7 +13,7 @@ from steadyjax._find.trace.function import is_inexact, is_number
 from steadyjax._stop import arrays
 from steadyjax._stop.recording import Operation, Recording
 
-MADE_ELSEWHERE = "the bad value was made outside JAX, or in another thread"
+BY_NUMPY = "NumPy computed an infinity in it, outside JAX"
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,8 @@ def _suspects(recording: Recording, results: set[int]) -> set[int]:
     bad = _not_finite({slot: recording.inputs[slot] for slot in recording.foreign})
     if not bad:
         return set()
-    # With no operation, only an argument could have been their source.
-    has_source = recording.operations or _not_finite(dict(enumerate(recording.kept)))
-    if recording.numpy_overflowed or not has_source:
-        raise NotImplementedError(MADE_ELSEWHERE)
+    if recording.numpy_overflowed:
+        raise NotImplementedError(BY_NUMPY)
 
     shapes = {
         slot: aval.shape

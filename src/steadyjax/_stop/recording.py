@@ -139,6 +139,8 @@ class Recording:
         lost = {slot: x for slot, x in slots.items() if self.inputs.get(slot) is x}
         if lost:
             self.inputs.update(zip(lost, arrays.copies([*lost.values()]), strict=True))
+            copies = {id(x): self.inputs[slot] for slot, x in lost.items()}
+            self.kept[:] = [copies.get(id(x), x) for x in self.kept]
 
     def survivors(self) -> list[jax.Array]:
         """The outputs that the step has kept. Scalars are alive for our own sake."""

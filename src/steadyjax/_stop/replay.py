@@ -26,10 +26,11 @@ def replayed(
     if not call.is_whole:
         return NOT_KEPT
     try:
-        invocation = (
-            Repeated(call) if call.is_compiled else Played(call, results, with_suspects)
-        )
         with warnings.catch_warnings(action="ignore"):  # The call has given its own.
+            if call.is_compiled:
+                invocation = Repeated(call)
+            else:
+                invocation = Played(call, results, with_suspects)
             report = examined(invocation, calling_line())
         if report.error and results:  # Memory may have run out.
             raise report.error
@@ -46,13 +47,7 @@ def _without_suspects(report: NanReport, results: Results) -> NanReport:
     spoiled = [name for name in report.spoiled if not name.startswith(SUSPECT)]
     if len(spoiled) == len(report.spoiled):
         return report
-    playback = results.repeatable.given[0]
-    foreign = {
-        x
-        for x in results.infinities
-        if playback.outputs[x.position] in playback.foreign
-    }
-    spoiled += results.names(foreign)
+    spoiled += results.names(results.foreign)
     names = tuple(dict.fromkeys(spoiled)) or results.names(set(results.infinities))
     return dataclasses.replace(report, spoiled=names)
 
