@@ -39,9 +39,9 @@ BAD_RESULT = "gave a NaN or an infinity"
 RAISED = "raised an error, with a NaN or an infinity behind it"
 STUCK = "left its LossScale stuck: steps keep failing at the smallest scale"
 NOT_AGAIN = (
-    "The fault didn't recur when the call was replayed. So it came from outside JAX's "
-    "operations, as from NumPy or a callback, or depends on the order of a GPU's sums, "
-    "or the hardware is at fault."
+    "The fault didn't recur when the call was replayed. So it came from NumPy, a "
+    "callback or another thread, or depends on the order of a GPU's sums, or the "
+    "hardware is at fault."
 )
 DRAWS = (
     "This result depends on what an io_callback returned, which can't be had again. So "
