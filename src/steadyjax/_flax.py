@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -89,15 +90,15 @@ def tied_like(model: Any, tree: Any) -> Any:
     if nnx is None:
         return tree
 
-    def is_variable(node: Any) -> bool:
-        return isinstance(node, nnx.Variable)
+    def is_leaf(node: Any) -> bool:  # JAX warns of an iterator that isn't named as one.
+        return isinstance(node, nnx.Variable | Iterator)
 
-    originals = dict(jax.tree.leaves_with_path(model, is_variable))
+    originals = dict(jax.tree.leaves_with_path(model, is_leaf))
     first: dict[int, Any] = {}
 
     def tie(path: Any, node: Any) -> Any:
-        if not is_variable(node) or path not in originals:
+        if not isinstance(node, nnx.Variable) or path not in originals:
             return node
         return first.setdefault(id(originals[path]), node)
 
-    return jax.tree.map_with_path(tie, tree, is_leaf=is_variable)
+    return jax.tree.map_with_path(tie, tree, is_leaf=is_leaf)
