@@ -113,6 +113,8 @@ class Conditions:
                 self.dotted_name(node, frame)
             ):
                 return found
+            case ast.Name(name) if starred := frame.file.starred(name):
+                return value(starred)
             case ast.Name(name) if not self.is_unbound(name, frame):
                 return self.value(frame.file.of(name), Frame(frame.file, {}))
             case ast.Attribute(owner, name):

@@ -1,6 +1,7 @@
 """Find what defines each name in a file, without evaluating anything."""
 
 import ast
+import builtins
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -74,6 +75,19 @@ class Definitions:
             return None
         is_overwritten = not isinstance(steps[-1], ast.If | ast.Try)
         return definitions[-1] if is_overwritten else Branches(name, steps)
+
+    def starred(self, name: str) -> Imported | None:
+        """For a name that only the file's one `import *` can have bound."""
+        if len(self.stars) != 1 or name in self.candidates or hasattr(builtins, name):
+            return None
+        (star,) = self.stars
+        return star._replace(name=star.name.removesuffix("*") + name)
+
+    @functools.cached_property
+    def stars(self) -> list[Imported]:
+        imports = (line for line in self.block if isinstance(line, ast.ImportFrom))
+        found = (d for line in imports for name, d in bindings(line) if name == "*")
+        return [star for star in found if isinstance(star, Imported)]
 
     @functools.cached_property
     def candidates(self) -> dict[str, list[Candidate]]:

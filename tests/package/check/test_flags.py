@@ -162,6 +162,8 @@ class Compat:
         ("import pkg.compat", "pkg.compat.JAX_VERSION < (0, 5)"),
         ("from pkg.compat import FLAG", "FLAG"),
         ("from pkg import FLAG", "FLAG"),
+        ("from compat import *", "FLAG"),
+        ("from .compat import *", "FLAG"),
         ("from .compat import FLAG", "FLAG"),
         ("from . import compat", "compat.FLAG"),
     ],
@@ -197,6 +199,12 @@ def test_another_file_that_decides_nothing(files, test):
     for name, text in {"compat.py": COMPAT, **files}.items():
         write(name, text)
     assert_undecided("import compat", test)
+
+
+def test_either_of_two_stars_may_bring_a_flag():
+    write("compat.py", COMPAT)
+    write("settings.py", "FLAG = False")
+    assert_undecided("from compat import *\nfrom settings import *", "FLAG")
 
 
 def test_an_unrelated_attribute_of_the_same_name_leaves_a_flag_decided():
