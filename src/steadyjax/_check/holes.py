@@ -38,9 +38,7 @@ class Holes:
         bound, read, used = (a - b for a, b in zip(self.names, inside, strict=True))
         is_asked = any(read[name] > used[name] for name in inside.bound)
         holes = {name for name in missing if not bound[name]}
-        if any(used[name] for name in holes):
-            return not is_asked
-        return not is_asked and any(map(self.is_used_elsewhere, holes))
+        return not is_asked and any(used[x] or self.is_used_elsewhere(x) for x in holes)
 
     def is_used_elsewhere(self, name: str) -> bool:
         """By a file that imports it, and calls it with no test on the way."""

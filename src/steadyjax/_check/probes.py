@@ -157,10 +157,7 @@ QUESTIONS: dict[str, Callable[..., object]] = {
 # These only work on an answer.
 CONVERSIONS: dict[str, Callable[..., object]] = {
     **{f"builtins.{f.__name__}": f for f in (bool, int, len, list, map, tuple)},
-    **{
-        f"operator.{x}": getattr(operator, x)
-        for x in ("eq", "ge", "gt", "le", "lt", "ne")
-    },
+    **{f"operator.{f.__name__}": f for f in ORDERS.values()},
     "re.findall": re.findall,
     "re.split": re.split,
     "distutils.version.LooseVersion": parse,

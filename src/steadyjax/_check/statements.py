@@ -263,13 +263,13 @@ class StatementReader(ImportReader):
 
     def handlers_for_old_jax(self, node: guards.Try) -> list[ast.ExceptHandler]:
         """The other handlers may run on any JAX, so they have to work."""
+        if not self.involves_jax(node.body):
+            return []
         handlers = node.handlers
         if imports_another_library(node.body):
             handlers = [
                 h for h in handlers if not guards.catches(h, ModuleNotFoundError)
             ]
-        if not self.involves_jax(node.body):
-            return []
         if not self.tries_only_jax(node.body):  # Such as loading a file.
             handlers = [h for h in handlers if not guards.catches(h, Exception)]
         return handlers

@@ -185,14 +185,19 @@ class WatchedStep(Wrapper):
     def _require_meant(self, new: set[Infinity], results: Results) -> None:
         given = self._meant.stand_ins.given(new, results)
         # Stand-ins alone would pass a loss that a batch's infinity has spoiled.
-        if given != new or new & self._not_in_arguments(results):
-            objection = self._objection(new, given, results)
+        unheld = new & self._not_in_arguments(results)
+        if given != new or unheld:
+            objection = self._objection(new, given, unheld, results)
             if objection is not None:
                 self._stop(results, objection, infinities=new)
         self._meant.learn(new, given, results)
 
     def _objection(
-        self, new: set[Infinity], given: set[Infinity], results: Results
+        self,
+        new: set[Infinity],
+        given: set[Infinity],
+        unheld: set[Infinity],
+        results: Results,
     ) -> NanReport | str | None:
         """Why a replay doesn't show these infinities to be meant."""
         look_meant = new <= given | masked_by_flags(results)
@@ -211,7 +216,7 @@ class WatchedStep(Wrapper):
         again = results.repeatable.again()
         if report.spoiled or not new <= again.infinities.keys():
             return report
-        if without_a_source(new & self._not_in_arguments(results), results, again):
+        if without_a_source(unheld, results, again):
             return f"{NO_SOURCE} {IF_MEANT}"
         if next(self._replays) == MANY_REPLAYS:
             advice = SLOW.format(count=MANY_REPLAYS, name=results.names(new)[0])

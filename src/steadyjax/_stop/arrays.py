@@ -67,6 +67,12 @@ def totals(floats: dict[int, Any]) -> dict[int, float]:
     return sums
 
 
+def not_finite(leaves: dict[int, Any]) -> set[int]:
+    """The keys of those that may hold a NaN or an infinity."""
+    sums = totals(floats(leaves))
+    return {key for key, total in sums.items() if not math.isfinite(total)}
+
+
 @jax.jit
 def _totals(arrays: list[Array]) -> Array:
     def total(x: Array) -> Array:

@@ -109,8 +109,7 @@ class Call:
     @cached_property
     def infinite(self) -> list[int]:
         """The positions of the leaves that may have held an infinity."""
-        totals = arrays.totals(_floats(self.kept))
-        return [i for i, total in totals.items() if not math.isfinite(total)]
+        return sorted(arrays.not_finite(dict(enumerate(self.kept))))
 
     def trace(self, inputs: Sequence[int], outputs: Sequence[int] = ()) -> Any:
         """A jaxpr, from the leaves at these positions to the results at those."""
@@ -168,10 +167,11 @@ class Results:
         ]
         self.first_stored = len(leaves)
         leaves += [None if id(x) in given else x for x in _read(after)]
-        if call.recording and not _floats(leaves):  # Its state is on `self`, say.
-            leaves += call.recording.survivors()
-        self.leaves = leaves
         self.floats = _floats(leaves)
+        if call.recording and not self.floats:  # Its state is on `self`, say.
+            leaves += call.recording.survivors()
+            self.floats = _floats(leaves)
+        self.leaves = leaves
         self.totals = arrays.totals(self.floats)
 
         self.nans: set[int] = set()

@@ -36,6 +36,8 @@ class MeantInfinities:
                 self.cleared[each] = entries
 
     def unexplained(self, results: Results) -> set[Infinity]:
+        if not results.infinities:
+            return set()
         handed_back = {
             id(x) for x in results.call.given if not isinstance(x, np.ndarray)
         }
@@ -61,8 +63,9 @@ def not_in_arguments(results: Results, losses: set[int]) -> set[Infinity]:
         array = id(results.floats[each.position])
         if any(owners.setdefault(i, array) == array for i in _holders(each, results)):
             return True
-        masks = *_held(call, each.value).values(), *_flags(call)
-        return each.value < 0 and _follows(entries, masks)
+        return each.value < 0 and _follows(
+            entries, [*_held(call, each.value).values(), *_flags(call)]
+        )
 
     return {
         each

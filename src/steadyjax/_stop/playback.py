@@ -1,6 +1,5 @@
 """A recording as a pure function, which can be traced and run again."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +62,9 @@ def _suspects(recording: Recording, results: set[int]) -> set[int]:
 
     A foreign infinity is a given one, unless one of these holds a computed one.
     """
-    bad = _not_finite({slot: recording.inputs[slot] for slot in recording.foreign})
+    bad = arrays.not_finite(
+        {slot: recording.inputs[slot] for slot in recording.foreign}
+    )
     if not bad:
         return set()
     if recording.numpy_overflowed:
@@ -76,7 +77,7 @@ def _suspects(recording: Recording, results: set[int]) -> set[int]:
         if is_inexact(aval.dtype) and slot not in results
     }
     alive = arrays.floats({i: x for i, x in recording.alive().items() if i in shapes})
-    possible = (shapes.keys() - alive.keys()) | _not_finite(alive)
+    possible = (shapes.keys() - alive.keys()) | arrays.not_finite(alive)
     # An eager step may well mask an infinity that it computed, so these go first.
     returned = {np.shape(recording.inputs[slot]) for slot in bad & results}
     alike = {slot for slot, shape in shapes.items() if shape in {(), *returned}}
@@ -88,8 +89,3 @@ def _loose_ends(recording: Recording) -> set[int]:
     """The outputs that no later operation used."""
     made = {slot for operation in recording.operations for slot in operation.outputs}
     return made.difference(*(operation.inputs for operation in recording.operations))
-
-
-def _not_finite(values: dict[int, Any]) -> set[int]:
-    totals = arrays.totals(arrays.floats(values))
-    return {slot for slot, total in totals.items() if not math.isfinite(total)}

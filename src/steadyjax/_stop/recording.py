@@ -112,8 +112,8 @@ class Recording:
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
     def slot_of(self, x: Any) -> int:
-        slot, get = self._slots.get(id(x), (0, None))
-        if get is not None and get() is x and not self._was_overwritten(x, slot):
+        slot = self._known_slot(x)
+        if slot is not None and not self._was_overwritten(x, slot):
             return slot
         slot = next(self._new_slots)
         self._slots[id(x)] = slot, lambda: x
@@ -125,13 +125,18 @@ class Recording:
             self.miss(CHANGES_REF)
         return slot
 
+    def _known_slot(self, x: Any) -> int | None:
+        """A new array may have the `id` of one that has been freed."""
+        slot, get = self._slots.get(id(x), (None, None))
+        return slot if get is not None and get() is x else None
+
     def _was_overwritten(self, x: Any, slot: int) -> bool:
         return isinstance(x, np.ndarray) and x.tobytes() != self.inputs[slot].tobytes()
 
     def made(self, x: Any) -> bool:
         """Whether one of its operations did."""
-        slot, get = self._slots.get(id(x), (0, None))
-        return get is not None and get() is x and slot not in self.inputs
+        slot = self._known_slot(x)
+        return slot is not None and slot not in self.inputs
 
     def _copy(self, donated: list[Any]) -> None:
         """Those that can't be computed again, and have no copy yet."""
@@ -144,13 +149,8 @@ class Recording:
 
     def survivors(self) -> list[jax.Array]:
         """The outputs that the step has kept. Scalars are alive for our own sake."""
-        alive = self.alive()
-        outputs = (alive[slot] for slot in sorted(alive.keys() - self.inputs.keys()))
-        return [
-            x
-            for x in arrays.floats(dict(enumerate(outputs))).values()
-            if not arrays.is_scalar(x)
-        ]
+        alive = sorted(arrays.floats(self.alive()).items())
+        return [x for i, x in alive if i not in self.inputs and not arrays.is_scalar(x)]
 
     def alive(self) -> dict[int, Any]:
         """What each slot holds, or None if that has been freed."""
