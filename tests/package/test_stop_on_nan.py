@@ -199,9 +199,15 @@ def test_a_step_that_logs_runs_and_stops(is_pmap):
     assert_same(error.inputs[0], run(inner, state(), [GOOD] * 2))
 
 
+def printing(state, x):
+    jax.debug.callback(id, x)
+    return train(state, x)
+
+
 @pytest.mark.parametrize("is_heard", [True, False], ids=["jit", "ahead of time"])
 def test_a_donation_that_comes_without_warning(is_heard):
-    inner = donating if is_heard else donating.lower(start(), BAD).compile()
+    unheard = jax.jit(printing, donate_argnums=0).lower(start(), BAD).compile()
+    inner = donating if is_heard else unheard
 
     @stop_on_nan
     def step(state, x, number):
@@ -673,7 +679,7 @@ def test_an_overflow_that_mimics_a_setting_stops_that_call(wrap, sign):
     assert_blames_the_line(error)
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, draws_its_batch, logs])
+@pytest.mark.parametrize("wrap", [jax.jit, draws_its_batch, logs, calls_back])
 @pytest.mark.parametrize("convert", [lambda x: x, float, np.asarray])
 def test_a_best_loss_that_the_loop_carries_or_resets_is_no_overflow(
     wrap, convert, replays
@@ -688,46 +694,14 @@ def numbered_batches():
     return (np.float32([n, n + 1, n + 2, n + 3]) for n in itertools.count())
 
 
-def test_a_callback_is_not_repeated_for_an_infinity_that_does_not_need_it():
-    batches = numbered_batches()
-
+def test_a_scaled_best_loss_may_be_returned_beside_a_mask():
     @stop_on_nan
     @jax.jit
-    def step(w, best, keep):
-        x = io_callback(batches.__next__, w, ordered=True)
-        return w + x, 0.9 * best, jnp.where(keep, 0, -inf)
+    def step(best, x):
+        return 0.9 * best, jnp.where(x > 0, jnp.exp(x), -inf)
 
-    w, best = jnp.zeros(4), jnp.float32(inf)
-    for number in range(3):
-        w, best, _ = step(w, best, moving_mask(number))
-    assert w[0] == 0 + 1 + 2 and next(batches)[0] == 3
-
-
-@pytest.mark.parametrize(
-    "result",
-    [
-        lambda x, history: jnp.where(x % 2 > 0, x, -inf),
-        lambda x, history: history.at[0].set(x[0]),
-    ],
-    ids=["a mask", "a history"],
-)
-def test_an_infinity_that_needs_a_callback_s_batch_is_refused_at_once(result):
-    batches = numbered_batches()
-    step = stop_on_nan(jax.jit(lambda h: result(io_callback(batches.__next__, h), h)))
-    message = " ".join(str(stopped(step, jnp.full(4, inf))).split())
-    assert "an io_callback" in message and "its batch as an argument" in message
-
-
-def test_a_history_in_a_ref_is_followed():
-    @stop_on_nan
-    @jax.jit
-    def step(history, number, x):
-        history[number] = jnp.exp(x)
-
-    history = jax.new_ref(jnp.full(4, inf))
-    for number in range(2):
-        step(history, number, 1.0)
-    assert stopped(step, history, 2, 100.0).number == 2
+    assert step(jnp.float32(inf), jnp.float32([1, 0]))[0] == inf
+    assert stopped(step, jnp.float32(inf), jnp.float32([100, 0])).number == 1
 
 
 @two_devices

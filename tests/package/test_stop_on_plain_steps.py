@@ -332,7 +332,8 @@ def test_jax_s_own_checks_still_work_inside():
     assert type(caught.value) is FloatingPointError
     step(GOOD)
     with jax.no_tracing():
-        assert_same(step(GOOD), jnp.asarray(GOOD))
+        roots = step(GOOD)
+    assert_same(roots, jnp.asarray(GOOD))
 
 
 def ahead_of_time(history, x):

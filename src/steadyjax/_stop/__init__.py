@@ -1,10 +1,11 @@
 """`stop_on_nan`.
 
-Before a `call`, it copies what `donation` expects the step to delete. A step that isn't
-compiled leaves a `recording`, through `dispatch`. After the call, one sum of each
-result shows if any is bad. `infinities` knows those that are meant, with the help of
-`stand_ins`, and `history` and `guards` know a step that was skipped. Anything else gets
-a `replay` in `find_nan`.
+Before a `call`, it copies what its `plans` expect the step to delete. A step that isn't
+a pure compiled function leaves a `recording`, through `dispatch`, `callbacks` and
+`numpy_signals`. After the call, one sum of each result shows if any is bad.
+`infinities` knows those that are meant, with the help of `stand_ins` and `foreign`, and
+`history` and `guards` know a step that was skipped. Anything else gets a `replay` in
+`find_nan`.
 """
 
 import functools
@@ -20,15 +21,16 @@ from steadyjax._find.trace.function import Wrapper, unbound
 from steadyjax._stop import guards
 from steadyjax._stop.arrays import Copier
 from steadyjax._stop.call import Arguments, Call, Infinity, Results
-from steadyjax._stop.donation import Donations
 from steadyjax._stop.error import NanError, is_failed_check
 from steadyjax._stop.history import History, weights
 from steadyjax._stop.infinities import (
     MeantInfinities,
     masked_by_flags,
     not_in_arguments,
+    spoiled_by_an_input,
     without_a_source,
 )
+from steadyjax._stop.plans import Plans
 from steadyjax._stop.replay import replayed
 
 Parameters = ParamSpec("Parameters")
@@ -43,10 +45,7 @@ NOT_AGAIN = (
     "callback or another thread, or depends on the order of a GPU's sums, or the "
     "hardware is at fault."
 )
-DRAWS = (
-    "This result depends on what an io_callback returned, which can't be had again. So "
-    "there is no telling a given infinity from an overflow."
-)
+BY_NUMPY = "NumPy computed an infinity in this call, outside JAX."
 NO_SOURCE = "It was made outside JAX, as by NumPy, or in another thread."
 IF_MEANT = (
     "If the infinity is meant, return a finite number in its place. Or put stop_on_nan "
@@ -122,7 +121,7 @@ class WatchedStep(Wrapper):
         self._numbers = itertools.count()
         self._replays = itertools.count(1)
         self._copier = Copier()
-        self._donations = Donations()
+        self._plans = Plans()
         self._history = History()
         self._meant = MeantInfinities()
         self._skipped: Results | None = None  # The last call, if it was.
@@ -143,16 +142,17 @@ class WatchedStep(Wrapper):
             self._require_clean(skipped, self._history.passed_back(call))
             del skipped
 
-        call.keep(self._donations.expected(call), self._copier)
+        plan = self._plans[call]
+        call.keep(plan.donated, self._copier)
         try:
-            returned = call.make(self.__wrapped__)
+            returned = call.make(self.__wrapped__, plan.is_recorded)
             results = Results(call, returned)  # The device's error may come only now.
         except Exception as error:
             report = replayed(call, None) if is_failed_check(error) else None
             if isinstance(report, NanReport) and report.error and report.causes:
                 raise self._error(call, report, RAISED) from error
             raise
-        self._donations.observe(call)
+        self._plans.observe(call)
         self._check(results)
         return returned
 
@@ -200,21 +200,23 @@ class WatchedStep(Wrapper):
         results: Results,
     ) -> NanReport | str | None:
         """Why a replay doesn't show these infinities to be meant."""
-        look_meant = new <= given | masked_by_flags(results)
-        calls_back = self._meant.stand_ins.calls_back
-        if calls_back and look_meant:  # A replay would repeat the callback.
-            return None
         # Stand-ins clear the suspects too, whose NaN may be that of a skipped batch.
         report = replayed(results.call, results, with_suspects=given != new)
         if isinstance(report, str):
-            return None if look_meant else f"{report} {IF_MEANT}"
-        if report.spoiled and report.causes:
+            meant = given - spoiled_by_an_input(given & unheld, results)
+            is_meant = new <= meant | masked_by_flags(results)
+            return None if is_meant else f"{report} {IF_MEANT}"
+        if results.is_spoiled_by_numpy:
+            return f"{BY_NUMPY} {IF_MEANT}"
+        # `find_nan` counts a best loss that is scaled. Alone, it would get no replay.
+        doubted = (new - given) | self._not_in_arguments(results)
+        held = results.names(results.infinities.keys() - doubted)
+        if set(report.spoiled) - set(held).difference(results.names(doubted)):
             return report
-        if calls_back:
-            return f"{DRAWS} {IF_MEANT}"
         # A report is also clean if the infinities weren't there the second time.
-        again = results.repeatable.again()
-        if report.spoiled or not new <= again.infinities.keys():
+        with results.call.callbacks_played():
+            again = results.repeatable.again()
+        if not new <= again.infinities.keys():
             return report
         if without_a_source(unheld, results, again):
             return f"{NO_SOURCE} {IF_MEANT}"

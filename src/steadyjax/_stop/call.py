@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from steadyjax._flax import tied_like
 from steadyjax._stop import arrays, guards
 from steadyjax._stop.arrays import is_deleted
-from steadyjax._stop.playback import playback_of
+from steadyjax._stop.playback import is_spoiled_by_numpy, playback_of
 from steadyjax._stop.recording import Recording
 
 TRACED = (
@@ -62,13 +63,25 @@ class Call:
         for position, array in zip(positions, copies, strict=True):
             self.kept[position] = array
 
-    def make(self, step: Callable[..., Any]) -> Any:
+    def make(self, step: Callable[..., Any], is_recorded: bool) -> Any:
         args, kwargs = self.arguments.args, self.arguments.kwargs
-        if self.is_compiled:
+        if not is_recorded:
             return step(*args, **kwargs)
-        self.recording = Recording(self.given, self.kept)  # It adds to `kept`.
+        # It adds to `kept`.
+        self.recording = Recording(self.function, self.given, self.kept)
         with self.recording.on():
             return step(*args, **kwargs)
+
+    def read(self, leaves: list[Any]) -> list[Any]:
+        """With what each `jax.Ref` holds in its place, as if the step had read it."""
+        if self.recording is None or jax.Ref not in set(map(type, leaves)):
+            return _read(leaves)
+        with self.recording.on():
+            return _read(leaves)
+
+    def callbacks_played(self) -> AbstractContextManager[None]:
+        """In this, a run of what is `repeatable` gets the answers that the call got."""
+        return self.recording.tape.playing() if self.recording else nullcontext()
 
     def repeatable(self, results: list[Any]) -> "Call":
         """A call that gives these results, and can be traced or made again."""
@@ -117,13 +130,11 @@ class Call:
         def flat_step(*tracers: Any) -> list[Any]:
             leaves = list(self.given)
             for position, tracer in zip(inputs, tracers, strict=True):
-                is_ref = type(leaves[position]) is jax.Ref
-                leaves[position] = jax.new_ref(tracer) if is_ref else tracer
+                leaves[position] = tracer
             arguments = self.with_leaves(leaves)
             returned = jax.tree.map(_opened, arguments.apply(self.function))
             results = jax.tree.leaves((returned, arguments))
-            wanted = [results[position] for position in outputs]
-            return [x[...] if isinstance(x, jax.Ref) else x for x in wanted]
+            return [results[position] for position in outputs]
 
         return jax.make_jaxpr(flat_step)(*(self.kept[i] for i in inputs))
 
@@ -166,10 +177,10 @@ class Results:
             if not given.issuperset(map(id, jax.tree.leaves(guard)))
         ]
         self.first_stored = len(leaves)
-        leaves += [None if id(x) in given else x for x in _read(after)]
+        leaves += [None if id(x) in given else x for x in call.read(after)]
         self.floats = _floats(leaves)
         if call.recording and not self.floats:  # Its state is on `self`, say.
-            leaves += call.recording.survivors()
+            leaves += call.read(call.recording.survivors())
             self.floats = _floats(leaves)
         self.leaves = leaves
         self.totals = arrays.totals(self.floats)
@@ -200,6 +211,13 @@ class Results:
         playback = self.repeatable.given[0]
         slots = playback.outputs
         return {x for x in self.infinities if slots[x.position] in playback.foreign}
+
+    @cached_property
+    def is_spoiled_by_numpy(self) -> bool:
+        recording = self.call.recording
+        return recording is not None and is_spoiled_by_numpy(
+            recording, self.repeatable.given[0]
+        )
 
     def _look_into(self, position: int) -> None:
         x = arrays.on_host(self.floats[position])

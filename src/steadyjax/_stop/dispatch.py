@@ -20,13 +20,19 @@ from jax.extend.core.primitives import jit_p
 
 from steadyjax._stop.arrays import plain_settings
 
-AHEAD_OF_TIME = "it runs a function that was compiled ahead of time"
-DEAF = "it isn't jitted, and this JAX doesn't show what it computes"
+HAS_EFFECTS = (
+    "it runs a function that was compiled ahead of time, and that has a callback or a "
+    "`jax.Ref`"
+)
+DEAF = "this JAX doesn't show what it computes"
 
 
 class Listener(Protocol):
     def run(self, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
         """Do what `jit_p.impl` does."""
+
+    def run_compiled(self, compiled: Any, args: Any, kwargs: Any) -> Any:
+        """Call a function that was compiled ahead of time, and has no effect."""
 
     def miss(self, reason: str) -> None:
         """Something is about to run unheard."""
@@ -93,14 +99,26 @@ def _tapped() -> Any:
         return outputs, None, None, []  # With no executable, it misses next time too.
 
     @functools.wraps(call_compiled)
-    def heard_call(*args: Any, **kwargs: Any) -> Any:
-        for listener in _listeners.get():
-            listener.miss(AHEAD_OF_TIME)
-        return call_compiled(*args, **kwargs)
+    def heard_call(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        listeners = _listeners.get()
+        if listeners and _is_pure(compiled):
+            with _heard_by(listeners[:-1], switch):
+                return listeners[-1].run_compiled(compiled, args, kwargs)
+        for listener in listeners:
+            listener.miss(HAS_EFFECTS)
+        return call_compiled(compiled, *args, **kwargs)
 
     pjit._pjit_call_impl_python = heard_on_a_miss
-    jax.stages.Compiled.__call__ = heard_call  # type: ignore[method-assign]
+    jax.stages.Compiled.__call__ = heard_call  # type: ignore[assignment]
     return switch
+
+
+def _is_pure(compiled: Any) -> bool:
+    try:
+        call = compiled._executable.unsafe_call
+        return not (call.has_unordered_effects or call.ordered_effects or call.mut)
+    except AttributeError:
+        return False
 
 
 class _Probe:
@@ -109,6 +127,9 @@ class _Probe:
     def run(self, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
         self.count += 1
         return list(jit_p.impl(*operands, **params))
+
+    def run_compiled(self, compiled: Any, args: Any, kwargs: Any) -> Any:
+        return compiled(*args, **kwargs)
 
     def miss(self, reason: str) -> None:
         pass

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadyjax._find.nan.bad_entries import compact
-from steadyjax._find.trace.leak_guard import in_reach
 from steadyjax._stop.arrays import is_deleted, on_host
 from steadyjax._stop.call import Call, Infinity, Results
 from steadyjax._stop.stand_ins import StandIns
@@ -59,19 +58,20 @@ def not_in_arguments(results: Results, losses: set[int]) -> set[Infinity]:
     call = results.call
     owners: dict[int, int] = {}  # An argument explains one array, and not a loss too.
 
-    def is_in_arguments(each: Infinity, entries: Entries) -> bool:
-        array = id(results.floats[each.position])
+    def is_in_arguments(each: Infinity) -> bool:
+        array, entries = id(results.floats[each.position]), results.infinities[each]
         if any(owners.setdefault(i, array) == array for i in _holders(each, results)):
             return True
         return each.value < 0 and _follows(
             entries, [*_held(call, each.value).values(), *_flags(call)]
         )
 
-    return {
-        each
-        for each, entries in results.infinities.items()
-        if each.position in losses or not is_in_arguments(each, entries)
-    }
+    # A placeholder from Python must not take the argument that explains an array.
+    ordered = sorted(
+        results.infinities,
+        key=lambda x: not isinstance(results.floats[x.position], jax.Array),
+    )
+    return {x for x in ordered if x.position in losses or not is_in_arguments(x)}
 
 
 def without_a_source(
@@ -84,12 +84,23 @@ def without_a_source(
     foreign = new & results.foreign
     if not foreign or any(x.position in results.suspects for x in again.infinities):
         return set()
-    call = results.call
-    code = getattr(call.function, "__code__", None)
-    if code and {"inf", "-inf"} & {*code.co_names, *map(str, code.co_consts)}:
+    assert results.call.recording  # Nothing is foreign to a step without one.
+    surroundings = results.call.recording.surroundings
+    if surroundings.written:
         return set()
-    near = set(map(id, in_reach([call.function, *call.given])))
+    near = set(map(id, surroundings.near()))
     return {x for x in foreign if id(results.floats[x.position]) not in near}
+
+
+def spoiled_by_an_input(unheld: set[Infinity], results: Results) -> set[Infinity]:
+    """Those that aren't masks, if an array that isn't passed on holds an infinity."""
+    others = {x for x in unheld if x.value > 0 or results.infinities[x].all()}
+    if not others:
+        return set()
+    call = results.repeatable
+    passed_on = {entries.shape for entries in results.infinities.values()}
+    shapes = {np.shape(call.kept[i]) for i in call.infinite}
+    return others if shapes - {(), *passed_on} else set()
 
 
 def masked_by_flags(results: Results) -> set[Infinity]:

@@ -5,14 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core.primitives import jit_p
 from jax.extend.source_info_util import user_context
 
 from steadyjax._find.trace.function import is_inexact, is_number
 from steadyjax._stop import arrays
+from steadyjax._stop.programs import Precompiled
 from steadyjax._stop.recording import Operation, Recording
-
-BY_NUMPY = "NumPy computed an infinity in it, outside JAX"
 
 
 @dataclass(frozen=True)
@@ -23,23 +21,24 @@ class Playback:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]  # The step's results, and after them any suspects.
     foreign: frozenset[int]
+    refs: frozenset[int]
 
     def __call__(self, *values: Any) -> list[Any]:
         slots = dict(zip(self.inputs, values, strict=True))
-        wanted = set(self.outputs)
+        slots |= {slot: jax.new_ref(slots[slot]) for slot in self.refs}
+        spared = {*self.inputs, *self.outputs}
         for operation in self.operations:
-            params, site = dict(operation.params), operation.site
-            donations = zip(operation.inputs, params["donated_invars"], strict=True)
-            params["donated_invars"] = tuple(
-                is_donated and slot not in wanted for slot, is_donated in donations
-            )
-            with (
-                user_context(site.traceback, name_stack=site.name_stack),
-                jax.sharding.use_abstract_mesh(params["ctx_mesh"].abstract_mesh),
-            ):
-                outputs = jit_p.bind(*(slots[i] for i in operation.inputs), **params)
+            site, inputs = operation.site, operation.inputs
+            with user_context(site.traceback, name_stack=site.name_stack):
+                outputs = operation.program.run(
+                    [slots[i] for i in inputs], [i in spared for i in inputs]
+                )
             slots.update(zip(operation.outputs, outputs, strict=True))
         return [slots[slot] for slot in self.outputs]
+
+    @property
+    def can_be_traced(self) -> bool:
+        return not any(isinstance(x.program, Precompiled) for x in self.operations)
 
 
 def playback_of(recording: Recording, results: list[Any]) -> tuple[Playback, list[Any]]:
@@ -53,8 +52,27 @@ def playback_of(recording: Recording, results: list[Any]) -> tuple[Playback, lis
         inputs=tuple(recording.inputs),
         outputs=(*slots, *sorted(suspects)),
         foreign=frozenset(recording.foreign),
+        refs=frozenset(recording.refs),
     )
     return playback, list(recording.inputs.values())
+
+
+def is_spoiled_by_numpy(recording: Recording, playback: Playback) -> bool:
+    """Whether it has an infinite input that NumPy may have computed."""
+    surroundings = recording.surroundings
+    if not (surroundings.overflows or surroundings.poles):
+        return False
+    bad = _bad_and_foreign(recording)
+    used = {slot for operation in playback.operations for slot in operation.inputs}
+    return surroundings.blames_numpy(
+        operands=[recording.inputs[slot] for slot in bad & used],
+        returned=[recording.inputs[slot] for slot in bad - used],
+        computed=list(recording.computed().values()),
+    )
+
+
+def _bad_and_foreign(recording: Recording) -> set[int]:
+    return arrays.not_finite({i: recording.inputs[i] for i in recording.foreign})
 
 
 def _suspects(recording: Recording, results: set[int]) -> set[int]:
@@ -62,21 +80,18 @@ def _suspects(recording: Recording, results: set[int]) -> set[int]:
 
     A foreign infinity is a given one, unless one of these holds a computed one.
     """
-    bad = arrays.not_finite(
-        {slot: recording.inputs[slot] for slot in recording.foreign}
-    )
-    if not bad:
+    if not (bad := _bad_and_foreign(recording)):
         return set()
-    if recording.numpy_overflowed:
-        raise NotImplementedError(BY_NUMPY)
 
     shapes = {
         slot: aval.shape
         for operation in recording.operations
-        for slot, aval in zip(operation.outputs, operation.output_types, strict=True)
+        for slot, aval in zip(
+            operation.outputs, operation.program.output_types, strict=True
+        )
         if is_inexact(aval.dtype) and slot not in results
     }
-    alive = arrays.floats({i: x for i, x in recording.alive().items() if i in shapes})
+    alive = {slot: x for slot, x in recording.computed().items() if slot in shapes}
     possible = (shapes.keys() - alive.keys()) | arrays.not_finite(alive)
     # An eager step may well mask an infinity that it computed, so these go first.
     returned = {np.shape(recording.inputs[slot]) for slot in bad & results}

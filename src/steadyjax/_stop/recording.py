@@ -1,4 +1,4 @@
-"""What a plain Python step had JAX compute, for a `playback` without its Python code.
+"""What a step had JAX compute, for a `playback` without its Python code.
 
 To call the step again would draw another batch, move its counters and log twice. And it
 couldn't be traced at all with `float(loss)` in it.
@@ -9,10 +9,10 @@ output of an operation is *foreign*: a batch, a constant, or what NumPy made.
 
 import contextlib
 import itertools
-import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,9 +20,12 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core.primitives import jit_p
 
-from steadyjax._stop import arrays, dispatch
+from steadyjax._find.trace.internals import refs_in
+from steadyjax._stop import arrays, dispatch, numpy_signals
+from steadyjax._stop.callbacks import Tape
+from steadyjax._stop.foreign import Surroundings
+from steadyjax._stop.programs import Jitted, Precompiled
 
-CHANGES_REF = "it passes a `jax.Ref` to JAX"
 TOO_LONG = "it loops over more than a gigabyte. Put stop_on_nan inside that loop"
 MOST_LOOP_BYTES = 2**30
 SLOT_BYTES = 500  # About what it takes to record an operand or an output.
@@ -30,35 +33,35 @@ SLOT_BYTES = 500  # About what it takes to record an operand or an output.
 
 @dataclass(frozen=True)
 class Operation:
-    """One call of a jitted function, or one eager operation."""
+    """One call of a compiled function, or one eager operation."""
 
-    params: tuple[tuple[str, Any], ...]  # Those of JAX's `jit` primitive.
+    program: Jitted | Precompiled
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     site: source_info_util.SourceInfo = field(compare=False)
-
-    @property
-    def output_types(self) -> list[Any]:
-        return [variable.aval for variable in dict(self.params)["jaxpr"].outvars]
 
 
 class Recording:
     """It keeps alive what went in, and of what was computed only the scalars."""
 
-    def __init__(self, given: list[Any], kept: list[Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], given: list[Any], kept: list[Any]
+    ) -> None:
         # A NumPy argument counts as foreign, since the step can write to it.
         self.arguments = {
             id(x): copy
             for x, copy in zip(given, kept, strict=True)
-            if isinstance(x, jax.Array | float)
+            if isinstance(x, jax.Array | jax.Ref | float)
         }
         self.kept = kept
         self.operations: list[Operation] = []
-        self.inputs: dict[int, Any] = {}
+        self.inputs: dict[int, Any] = {}  # Of a ref, what it held at first.
         self.foreign: set[int] = set()
+        self.refs: dict[int, jax.Ref] = {}
         self.scalars: list[jax.Array] = []
+        self.tape = Tape(MOST_LOOP_BYTES)
+        self.surroundings = Surroundings(function, given)
         self.obstacle = ""  # Why it can't be played back.
-        self.numpy_overflowed = False
         self._programs: set[int] = set()  # The `id` of each that has run.
         self._loop_bytes = 0
         self._new_slots = itertools.count()
@@ -66,50 +69,60 @@ class Recording:
 
     @contextlib.contextmanager
     def on(self) -> Iterator[None]:
-        numpy: Any = {}
-        if np.geterrcall() is None:  # The user's own settings stay.
-            warns = (x for x in ("over", "divide") if np.geterr()[x] == "warn")
-            numpy = dict.fromkeys(warns, "log") | {"call": self}
-        with dispatch.listening(self), np.errstate(**numpy):
+        hear = partial(self.surroundings.hear, self.inputs.values())
+        with dispatch.listening(self), numpy_signals.listening(hear):
             yield
+        self.tape.wait()
+        if self.tape.room < 0:
+            self.miss(TOO_LONG)
 
     def run(self, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-        outputs = () if self.obstacle else self._add(operands, params)
+        try:
+            params = params | {"jaxpr": self.tape.tapped(params["jaxpr"])}
+        except Exception:  # Whatever a new JAX has changed, the step must still run.
+            self.miss(dispatch.DEAF)
+        refs = refs_in(params["jaxpr"])
+        outputs = self._add(Jitted(tuple(params.items())), [*operands, *refs])
         results: list[Any] = jit_p.impl(*operands, **params)
-        for slot, x in zip(outputs, results, strict=False):
-            self._slots[id(x)] = slot, weakref.ref(x)
-            if arrays.is_scalar(x):
-                self.scalars.append(x)
+        self._fill(outputs, results)
         return results
 
-    def _add(self, operands: Sequence[Any], params: dict[str, Any]) -> tuple[int, ...]:
+    def run_compiled(self, compiled: Any, args: Any, kwargs: Any) -> Any:
+        outputs = self._add(Precompiled(compiled), jax.tree.leaves((args, kwargs)))
+        returned = compiled(*args, **kwargs)
+        self._fill(outputs, jax.tree.leaves(returned))
+        return returned
+
+    def miss(self, reason: str) -> None:
+        self.obstacle = reason
+
+    def _add(self, program: Jitted | Precompiled, operands: list[Any]) -> Sequence[int]:
         """Return the slots for its outputs."""
+        if self.obstacle:
+            return ()
         count = len(self.inputs)
         inputs = tuple(map(self.slot_of, operands))
-        self._copy(list(itertools.compress(operands, params["donated_invars"])))
-        jaxpr, site = params["jaxpr"], source_info_util.current()
-        outputs = tuple(itertools.islice(self._new_slots, len(jaxpr.outvars)))
-        self.operations.append(Operation(tuple(params.items()), inputs, outputs, site))
+        self._copy(list(itertools.compress(operands, program.donated)))
+        outputs = tuple(itertools.islice(self._new_slots, len(program.output_types)))
+        site = source_info_util.current()
+        self.operations.append(Operation(program, inputs, outputs, site))
 
         # A loop over a whole epoch would leave all its batches here.
-        if id(jaxpr) in self._programs:
+        if id(program.code) in self._programs:
             new = itertools.islice(reversed(self.inputs), len(self.inputs) - count)
             batch = (self.inputs[slot] for slot in self.foreign.intersection(new))
             self._loop_bytes += sum(getattr(x, "nbytes", 0) for x in batch)
             self._loop_bytes += SLOT_BYTES * (len(inputs) + len(outputs))
             if self._loop_bytes > MOST_LOOP_BYTES:
                 self.miss(TOO_LONG)
-        self._programs.add(id(jaxpr))
+        self._programs.add(id(program.code))
         return outputs
 
-    def miss(self, reason: str) -> None:
-        self.obstacle = reason
-
-    def write(self, message: str) -> None:
-        """NumPy calls this in place of its warning, when it computes an infinity."""
-        self.numpy_overflowed = True
-        warning = message.removeprefix("Warning: ").strip()
-        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    def _fill(self, slots: Sequence[int], results: list[Any]) -> None:
+        for slot, x in zip(slots, results, strict=False):
+            self._slots[id(x)] = slot, weakref.ref(x)
+            if arrays.is_scalar(x):
+                self.scalars.append(x)
 
     def slot_of(self, x: Any) -> int:
         slot = self._known_slot(x)
@@ -117,12 +130,13 @@ class Recording:
             return slot
         slot = next(self._new_slots)
         self._slots[id(x)] = slot, lambda: x
-        is_numpy = isinstance(x, np.ndarray)  # The step may fill its buffer again.
-        self.inputs[slot] = np.array(x) if is_numpy else self.arguments.get(id(x), x)
-        if id(x) not in self.arguments:
+        if id(x) in self.arguments:
+            self.inputs[slot] = self.arguments[id(x)]
+        else:
+            self.inputs[slot] = _as_it_is_now(x)
             self.foreign.add(slot)
         if type(x) is jax.Ref:
-            self.miss(CHANGES_REF)
+            self.refs[slot] = x
         return slot
 
     def _known_slot(self, x: Any) -> int | None:
@@ -147,11 +161,19 @@ class Recording:
             copies = {id(x): self.inputs[slot] for slot, x in lost.items()}
             self.kept[:] = [copies.get(id(x), x) for x in self.kept]
 
-    def survivors(self) -> list[jax.Array]:
-        """The outputs that the step has kept. Scalars are alive for our own sake."""
-        alive = sorted(arrays.floats(self.alive()).items())
-        return [x for i, x in alive if i not in self.inputs and not arrays.is_scalar(x)]
+    def survivors(self) -> list[Any]:
+        """What the step has written and kept. Scalars are alive for our own sake."""
+        computed = sorted(self.computed().items())
+        large = [x for _, x in computed if not arrays.is_scalar(x)]
+        return [*large, *self.refs.values()]
 
-    def alive(self) -> dict[int, Any]:
-        """What each slot holds, or None if that has been freed."""
-        return {slot: get() for slot, get in self._slots.values()}
+    def computed(self) -> dict[int, Any]:
+        """The floats that its operations made, and that have not been freed."""
+        alive = {i: get() for i, get in self._slots.values() if i not in self.inputs}
+        return arrays.floats(alive)
+
+
+def _as_it_is_now(x: Any) -> Any:
+    if isinstance(x, np.ndarray):  # The step may fill its buffer again.
+        return np.array(x)
+    return x[...] if type(x) is jax.Ref else x

@@ -8,9 +8,10 @@ import numpy as np
 
 from steadyjax._find.nan import examined
 from steadyjax._find.nan.report import NanReport
-from steadyjax._find.trace.function import Invocation, is_float, is_number
+from steadyjax._find.trace.function import Invocation, Trace, is_float, is_number
 from steadyjax._find.trace.places import calling_line
 from steadyjax._stop.call import Call, Results
+from steadyjax._stop.callbacks import require_tapped
 
 SUSPECT = "a value that Python read"
 NOT_KEPT = (
@@ -26,8 +27,9 @@ def replayed(
     if not call.is_whole:
         return NOT_KEPT
     try:
-        with warnings.catch_warnings(action="ignore"):  # The call has given its own.
-            if call.is_compiled:
+        # The call has given its own warnings.
+        with warnings.catch_warnings(action="ignore"), call.callbacks_played():
+            if call.recording is None:
                 invocation = Repeated(call)
             else:
                 invocation = Played(call, results, with_suspects)
@@ -39,6 +41,8 @@ def replayed(
     except Exception as error:  # Whatever it is, the user must still get the inputs.
         reason = str(error).partition("\n\n")[0]
         return f"The step couldn't be replayed. {type(error).__name__}: {reason}"
+    if report.spoiled and not report._was_checked:
+        return report.notes[0]
     return _without_suspects(report, results) if results else report
 
 
@@ -56,9 +60,14 @@ class Repeated(Invocation):
     """The step, with its arguments as they were."""
 
     def __init__(self, call: Call) -> None:
-        before = call.before()
+        before = call.with_leaves(call.kept)
         step = before.bind(call.function)
         super().__init__(step, before.args, before.kwargs, counts=is_number)
+
+    def trace(self, *args: Any) -> Trace:
+        trace = super().trace(*args)
+        require_tapped(trace.jaxpr)
+        return trace
 
 
 class Played(Repeated):

@@ -137,7 +137,7 @@ class Invocation:
                 "there.\n\n"
                 f"JAX says: {error}"
             ) from error
-        if any(isinstance(constant, jax.Ref) for constant in jaxpr.consts):
+        if internals.refs_in(jaxpr):
             raise TypeError(f"This function uses {REFS}")
         return Trace(jaxpr, inputs, output_names)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.extend.core import primitives
 
 JAX_FOLDER = jax.__path__[0] + os.sep
@@ -33,6 +33,7 @@ BACKWARD_RULE_CALLS = {"_flatten_bwd", "_custom_vjp_bwd.<locals>.rule"}
 # The jitted functions of `jax.numpy` that pass over a NaN on purpose.
 SKIPS_NAN = re.compile(r"_?nan|fmax$|fmin$")
 PRINT = "debug_print"
+IO_CALLBACK = "io_callback"
 CALLBACK_ERROR = "CpuCallback error"  # In the message, on a GPU too.
 CALLBACK_LOG = "jax._src.callback"
 
@@ -216,6 +217,26 @@ def rewritten(
     return program(closed)
 
 
+def equations(closed: Any) -> Iterator[Any]:
+    """At every depth."""
+    jaxpr, _ = opened(closed)
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+def refs_in(closed: Any) -> list[Any]:
+    """Those that it closes over. JAX moves an inner function's to the outermost."""
+    return [x for x in opened(closed)[1] if isinstance(x, jax.Ref)]
+
+
+def manual_axes(eqn: Any) -> dict[Any, int]:
+    """The size of each axis of the `shard_map` or `pmap` that it is in."""
+    with eqn.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+    return {axis: mesh.shape[axis] for axis in mesh.manual_axes}
+
+
 def jaxprs_in(eqn: Any) -> Iterator[Any]:
     """Those in its parameters, or in its higher primitive's."""
     yield from core.jaxprs_in_params(
@@ -244,10 +265,11 @@ def as_plain_call(eqn: Any, body: Any) -> Any:
 
 
 def as_call_of(eqn: Any, f: Callable[..., Any]) -> Any:
-    """`f` takes and returns the same types, and has no effect."""
-    with eqn.ctx.manager:
-        body = jax.make_jaxpr(f)(*(x.aval for x in eqn.invars))
-    return as_plain_call(eqn.replace(effects=frozenset()), body)
+    """`f` takes and returns the same types, and has no new effect."""
+    axes = list(manual_axes(eqn).items())
+    with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
+        body = jax.make_jaxpr(f, axis_env=axes)(*(x.aval for x in eqn.invars))
+    return as_plain_call(eqn.replace(effects=body.effects), body)
 
 
 def without_higher_checkpoint(eqn: Any) -> Any:

@@ -111,13 +111,13 @@ def _neighbours(item: Any) -> Iterable[Any]:
     if inspect.ismethod(item):
         return item.__self__, item.__func__
     if inspect.isfunction(item) and is_users(item.__code__.co_filename):
-        return *_outer_variables(item), vars(item)
+        return *outer_variables(item), vars(item)
     if inspect.ismodule(item) or inspect.isclass(item) or isinstance(item, jax.Array):
         return ()
     return [vars(item)] if hasattr(item, "__dict__") else ()
 
 
-def _outer_variables(function: Any) -> Iterator[Any]:
+def outer_variables(function: Any) -> Iterator[Any]:
     yield from map(function.__globals__.get, function.__code__.co_names)
     for cell in function.__closure__ or ():
         yield from _Nonlocal(cell).copy()
