@@ -105,6 +105,47 @@ def test_a_loop_that_draws_in_some_iterations(length):
     assert loader.count == draws
 
 
+@each_caller
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_mask_and_a_best_loss_from_a_callback_are_meant(dtype, wrap):
+    numbers = itertools.count()
+
+    def environment():
+        return np.roll(np.float32([0, 0, 0, -inf]), next(numbers)), np.float32(inf)
+
+    @stop_on_nan
+    @wrap
+    def step(x):
+        mask, best = io_callback(environment, (BATCH, jnp.float32(0)))
+        return size(x) + mask.astype(dtype), best
+
+    for number in range(3):
+        assert step(jnp.zeros(4, dtype))[0].argmin() == (3 + number) % 4
+    stopped(step, jnp.array([100, 0, 0, 0], dtype))
+    assert next(numbers) == 4
+
+
+@pytest.mark.parametrize(
+    ("answer", "use"),
+    [
+        (lambda x: -np.exp(np.asarray(x) * 100), lambda y: y),
+        (lambda x: np.where(x > 0, inf, x), lambda y: y),
+        (lambda x: np.where(x > 0, -inf, x), jnp.sum),
+        (lambda x: np.float32(inf if x[0] else 0), lambda y: y + 1),
+    ],
+    ids=["an overflow", "a batch", "a loss from a mask", "a loss from a reward"],
+)
+def test_other_infinities_from_a_callback_are_not(answer, use):
+    def quietly(x):
+        with np.errstate(over="ignore"):
+            return answer(x)
+
+    kind = quietly(np.zeros(4, "float32"))
+    step = stop_on_nan(jax.jit(lambda x: use(io_callback(quietly, kind, x))))
+    step(jnp.zeros(4))
+    assert stopped(step, jnp.float32([1, 0, 0, 0])).report.causes
+
+
 def test_a_log_that_a_callback_writes_is_not_written_twice():
     log = []
 
@@ -298,6 +339,24 @@ def test_such_a_step_gives_its_inputs_back():
     step = stop_on_nan(donating.lower(start(), GOOD).compile())
     error = stopped(run, step, start(), [GOOD, GOOD, BAD])
     assert_same(error.inputs[0], run(donating, start(), [GOOD] * 2))
+
+
+def test_its_mask_may_follow_flags_that_a_plain_step_draws():
+    x, flags = jnp.ones(3), iter(np.eye(3, dtype=bool))
+    masked = jax.jit(lambda x, keep: jnp.where(keep, size(x), -inf))
+    masked = masked.lower(x, x > 0).compile()
+    step = stop_on_nan(lambda x: masked(x, next(flags)))
+    assert [step(x).argmax() for _ in range(2)] == [0, 1]
+    assert stopped(step, 100 * x).number == 2
+
+
+def test_one_that_logs_may_feed_a_history():
+    log = []
+    logs = jax.jit(lambda x: (io_callback(log.append, None, x), size(x))[1])
+    logs = logs.lower(jnp.float32(0)).compile()
+    step = stop_on_nan(lambda history, n, x: history.at[n].set(logs(x)))
+    history = step(jnp.full(3, inf), 0, jnp.float32(0))
+    assert stopped(step, history, 1, jnp.float32(100)).number == 1 and len(log) == 2
 
 
 def test_one_with_a_callback_is_never_run_again():

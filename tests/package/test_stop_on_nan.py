@@ -70,9 +70,10 @@ def assert_blames_the_line(error):
 @pytest.fixture
 def replays(monkeypatch):
     seen = []
-    monkeypatch.setattr(
-        _stop, "replayed", lambda *a, **k: seen.append(1) or replayed(*a, **k)
-    )
+    for module in _stop, _stop.objections:
+        monkeypatch.setattr(
+            module, "replayed", lambda *a, **k: seen.append(1) or replayed(*a, **k)
+        )
     return seen
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import weakref
+from collections import deque
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +59,7 @@ def placeholder():
 
 HEALTHY = {
     "the log of a mask": lambda x, best: jax.nn.log_softmax(x + np.log(KEEP)),
+    "kept in NumPy": lambda x, best: np.asarray(x) + np.log(KEEP),
     "read by NumPy": lambda x, best: np.asarray(x + np.log(KEEP)),
     "and a best loss": lambda x, best: (x + jnp.asarray(np.log(KEEP)), best * 1),
     "read by Python": lambda x, best: (x + np.log(KEEP), float(best)),
@@ -109,6 +112,56 @@ def test_what_numpy_computed_stops_a_step_that_also_writes_inf(
     assert "NumPy computed" in str(error) and "result[1]" in error.report.spoiled
 
 
+def test_the_log_of_a_probability_that_underflowed_is_no_mask():
+    def step(x):
+        return np.log(np.asarray(jax.nn.softmax(x)))
+
+    error = stopped(stop_on_nan(step), jnp.float32([1, -200, 2]))
+    line = step.__code__.co_firstlineno + 1
+    assert f"test_stop_on_numpy.py:{line}" in str(error)
+
+
+class Tracker:
+    limit = float("inf")
+
+    def __init__(self):
+        self.best, self.recent = float("inf"), deque([np.inf] * 2, maxlen=2)
+
+    def previous_best(self, loss):
+        previous, self.best = self.best, min(self.best, float(loss))
+        return previous
+
+    def running_mean(self, loss):
+        self.recent.append(float(loss))
+        return np.mean(self.recent)
+
+    def class_attribute(self, loss):
+        return self.limit
+
+
+@pytest.mark.parametrize("name", ["previous_best", "running_mean", "class_attribute"])
+def test_an_infinity_that_the_step_held_is_meant(name):
+    assert stop_on_nan(getattr(Tracker(), name))(jnp.float32(1)) == inf
+
+
+@pytest.mark.parametrize("quiet", [scipy.special.gamma, lambda x: np.einsum(",", x, x)])
+def test_a_placeholder_does_not_explain_an_overflow_that_gives_no_signal(quiet):
+    step = stop_on_nan(lambda x: (quiet(np.float64(x)), float("inf")))
+    step(2.0)
+    assert stopped(step, 1e200).report.spoiled == ("result[0]",)
+
+
+@pytest.mark.parametrize("make", [lambda: float("inf"), lambda: np.float32(inf)])
+def test_a_placeholder_may_follow_a_finite_result(make):
+    step = stop_on_nan(lambda x, is_due: float(x) if is_due else make())
+    assert [step(jnp.float32(1), is_due) for is_due in (True, False)] == [1, inf]
+
+
+def test_a_step_may_hold_an_object_that_cannot_be_looked_at():
+    gone = weakref.proxy(Tracker())
+    assert stop_on_nan(lambda x: (x + 1, [gone])[0])(jnp.zeros(())) == 1
+
+
 def test_a_nan_gets_its_line_beside_the_log_of_a_mask():
     @stop_on_nan
     def step(x):
@@ -140,7 +193,7 @@ def test_numpy_s_settings_work_as_they_did():
             sigmoid(-200)
             with pytest.warns(RuntimeWarning, match="divide by zero"):
                 np.log(KEEP)
-        np.seterr(divide="ignore")
+        assert np.seterr(divide="ignore") == before and np.geterrcall() is None
         return 0.0
 
     with np.errstate():

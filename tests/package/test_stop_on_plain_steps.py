@@ -120,7 +120,7 @@ def test_an_overflow_that_numpy_keeps_quiet_is_not_taken_for_a_placeholder(conve
 
     stop_on_nan(Trainer().step)(jnp.arange(2.0))
     error = stopped(stop_on_nan(quietly), jnp.full(2, 100.0))
-    assert error.report.spoiled == ("result[1]",) and "outside JAX" in str(error)
+    assert error.report.spoiled == ("result[1]",) and "NumPy computed" in str(error)
 
 
 def test_an_iterator_may_be_an_argument():

@@ -3,9 +3,9 @@
 Before a `call`, it copies what its `plans` expect the step to delete. A step that isn't
 a pure compiled function leaves a `recording`, through `dispatch`, `callbacks` and
 `numpy_signals`. After the call, one sum of each result shows if any is bad.
-`infinities` knows those that are meant, with the help of `stand_ins` and `foreign`, and
-`history` and `guards` know a step that was skipped. Anything else gets a `replay` in
-`find_nan`.
+`infinities` knows those that are meant, with the help of `stand_ins`, and `history` and
+`guards` know a step that was skipped. Anything else gets a `replay` in `find_nan`,
+after which `objections` decides about a new infinity.
 """
 
 import functools
@@ -23,13 +23,8 @@ from steadyjax._stop.arrays import Copier
 from steadyjax._stop.call import Arguments, Call, Infinity, Results
 from steadyjax._stop.error import NanError, is_failed_check
 from steadyjax._stop.history import History, weights
-from steadyjax._stop.infinities import (
-    MeantInfinities,
-    masked_by_flags,
-    not_in_arguments,
-    spoiled_by_an_input,
-    without_a_source,
-)
+from steadyjax._stop.infinities import MeantInfinities, not_in_arguments
+from steadyjax._stop.objections import Case
 from steadyjax._stop.plans import Plans
 from steadyjax._stop.replay import replayed
 
@@ -44,12 +39,6 @@ NOT_AGAIN = (
     "The fault didn't recur when the call was replayed. So it came from NumPy, a "
     "callback or another thread, or depends on the order of a GPU's sums, or the "
     "hardware is at fault."
-)
-BY_NUMPY = "NumPy computed an infinity in this call, outside JAX."
-NO_SOURCE = "It was made outside JAX, as by NumPy, or in another thread."
-IF_MEANT = (
-    "If the infinity is meant, return a finite number in its place. Or put stop_on_nan "
-    "around a jitted function, which gets its batch as an argument and returns arrays."
 )
 UNSEEN = (
     "This step returned no floats and stored none in a pytree argument, so stop_on_nan "
@@ -78,7 +67,7 @@ def stop_on_nan(step: Callable[Parameters, Returned]) -> Callable[Parameters, Re
         step: Any function: jitted or not, donating or not, on one device or many. Put
             ``jit`` or ``pmap`` inside the wrapper. A plain Python step may log,
             draw its own batches and call ``float(loss)``: what it has JAX compute is
-            recorded, and its Python code is never run twice.
+            recorded, and neither its Python code nor an ``io_callback`` is run twice.
 
     Returns:
         A function that takes and returns what ``step`` does. Its ``__wrapped__`` is
@@ -184,46 +173,16 @@ class WatchedStep(Wrapper):
 
     def _require_meant(self, new: set[Infinity], results: Results) -> None:
         given = self._meant.stand_ins.given(new, results)
-        # Stand-ins alone would pass a loss that a batch's infinity has spoiled.
-        unheld = new & self._not_in_arguments(results)
-        if given != new or unheld:
-            objection = self._objection(new, given, unheld, results)
-            if objection is not None:
-                self._stop(results, objection, infinities=new)
+        losses = self._history.losses(results)
+        case = Case(results, new, given, not_in_arguments(results, losses), losses)
+        if case.needs_a_replay:
+            if (objection := case.objection()) is not None:
+                first_seen = new.difference(self._meant.cleared)
+                self._stop(results, objection, infinities=first_seen or new)
+            if next(self._replays) == MANY_REPLAYS:
+                advice = SLOW.format(count=MANY_REPLAYS, name=results.names(new)[0])
+                warnings.warn(advice, stacklevel=4)
         self._meant.learn(new, given, results)
-
-    def _objection(
-        self,
-        new: set[Infinity],
-        given: set[Infinity],
-        unheld: set[Infinity],
-        results: Results,
-    ) -> NanReport | str | None:
-        """Why a replay doesn't show these infinities to be meant."""
-        # Stand-ins clear the suspects too, whose NaN may be that of a skipped batch.
-        report = replayed(results.call, results, with_suspects=given != new)
-        if isinstance(report, str):
-            meant = given - spoiled_by_an_input(given & unheld, results)
-            is_meant = new <= meant | masked_by_flags(results)
-            return None if is_meant else f"{report} {IF_MEANT}"
-        if results.is_spoiled_by_numpy:
-            return f"{BY_NUMPY} {IF_MEANT}"
-        # `find_nan` counts a best loss that is scaled. Alone, it would get no replay.
-        doubted = (new - given) | self._not_in_arguments(results)
-        held = results.names(results.infinities.keys() - doubted)
-        if set(report.spoiled) - set(held).difference(results.names(doubted)):
-            return report
-        # A report is also clean if the infinities weren't there the second time.
-        with results.call.callbacks_played():
-            again = results.repeatable.again()
-        if not new <= again.infinities.keys():
-            return report
-        if without_a_source(unheld, results, again):
-            return f"{NO_SOURCE} {IF_MEANT}"
-        if next(self._replays) == MANY_REPLAYS:
-            advice = SLOW.format(count=MANY_REPLAYS, name=results.names(new)[0])
-            warnings.warn(advice, stacklevel=5)
-        return None
 
     def _not_in_arguments(self, results: Results) -> set[Infinity]:
         return not_in_arguments(results, self._history.losses(results))

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from steadyjax._flax import tied_like
 from steadyjax._stop import arrays, guards
 from steadyjax._stop.arrays import is_deleted
+from steadyjax._stop.callbacks import Change
 from steadyjax._stop.playback import is_spoiled_by_numpy, playback_of
 from steadyjax._stop.recording import Recording
 
@@ -69,6 +70,8 @@ class Call:
             return step(*args, **kwargs)
         # It adds to `kept`.
         self.recording = Recording(self.function, self.given, self.kept)
+        if self.number == 0:  # A best loss so far may be returned and replaced.
+            self.recording.surroundings.remember()
         with self.recording.on():
             return step(*args, **kwargs)
 
@@ -79,9 +82,13 @@ class Call:
         with self.recording.on():
             return _read(leaves)
 
-    def callbacks_played(self) -> AbstractContextManager[None]:
+    def callbacks_played(
+        self, stand_in: Change | None = None
+    ) -> AbstractContextManager[None]:
         """In this, a run of what is `repeatable` gets the answers that the call got."""
-        return self.recording.tape.playing() if self.recording else nullcontext()
+        if self.recording is None:
+            return nullcontext()
+        return self.recording.tape.playing(stand_in)
 
     def repeatable(self, results: list[Any]) -> "Call":
         """A call that gives these results, and can be traced or made again."""
@@ -227,6 +234,9 @@ class Results:
         for infinity in np.inf, -np.inf:
             if (entries := np.asarray(x == infinity)).any():
                 self.infinities[Infinity(position, infinity)] = entries
+
+    def is_mask(self, infinity: Infinity) -> bool:
+        return infinity.value < 0 and not self.infinities[infinity].all()
 
     def names(self, infinities: set[Infinity]) -> tuple[str, ...]:
         """Of the results with a NaN, or with one of these."""

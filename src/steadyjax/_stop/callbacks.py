@@ -15,9 +15,14 @@ import numpy as np
 from jax import lax
 
 from steadyjax._find.trace import internals
+from steadyjax._find.trace.function import is_float
+from steadyjax._stop import numpy_signals
+from steadyjax._stop.masks import is_mask
 
 UNRECORDED = "it has an io_callback that its first call with these shapes didn't have"
 ENTRY_BYTES = 300  # About what an entry takes, besides its arrays.
+
+Change = Callable[[Any], Any]
 
 
 class Site:
@@ -40,6 +45,8 @@ class Tape:
 
     def __init__(self, most_bytes: int) -> None:
         self.room = most_bytes  # Below 0, it has stopped recording.
+        self.given: dict[int, Any] = {}  # By `id`, the masks and placeholders in it.
+        self._stand_in: Change | None = None
         self._sites: set[Site] = set()
         self._answers: dict[tuple[Site, int], list[Any]] = defaultdict(list)
         self._played: Counter[tuple[Site, int]] | None = None
@@ -57,29 +64,36 @@ class Tape:
     def answer(self, site: Site, device: int, operands: Any) -> Any:
         answers = self._answers[site, device]
         if self._played is None:
-            return self._recorded(answers, lambda: site.callback(*operands))
+            return self._recorded(answers, site, operands)
         # A finder runs the program several times, so the tape is a loop.
         answer = answers[self._played[site, device] % len(answers)]
         self._played[site, device] += 1
         if isinstance(answer, Exception):
             raise answer
-        return answer
+        if self._stand_in is None:
+            return answer
+        return [self._stand_in(x) if id(x) in self.given else x for x in answer]
 
-    def _recorded(self, answers: list[Any], call: Callable[[], Any]) -> Any:
+    def _recorded(self, answers: list[Any], site: Site, operands: Any) -> Any:
+        signals: list[bool] = []
         try:
-            results = call()
+            with numpy_signals.listening(signals.append):
+                results = site.callback(*operands)
         except Exception as error:
             answers.append(error)
             raise
         if self.room >= 0:
-            answers.append(list(map(np.array, results)))  # It may reuse its buffer.
-            self.room -= ENTRY_BYTES + sum(x.nbytes for x in answers[-1])
+            answer = list(map(np.array, results))  # It may reuse its buffer.
+            answers.append(answer)
+            self.room -= ENTRY_BYTES + sum(x.nbytes for x in answer)
+            self.given |= {id(x): x for x in answer if _is_given(x, operands, signals)}
         return results
 
     @contextlib.contextmanager
-    def playing(self) -> Iterator[None]:
+    def playing(self, stand_in: Change | None = None) -> Iterator[None]:
+        """With `stand_in` applied to each answer that is `given`."""
         self.wait()
-        self._played = Counter()
+        self._played, self._stand_in = Counter(), stand_in
         self._connect(self._sites)
         try:
             yield
@@ -96,6 +110,17 @@ class Tape:
         self._sites |= sites
         for site in sites:
             site.tape = weakref.ref(self)
+
+
+def _is_given(answer: Any, operands: Any, signals: list[bool]) -> bool:
+    """Whether it holds an infinity that neither JAX nor NumPy computed."""
+    if not _is_infinite(answer) or any(signals) or any(map(_is_infinite, operands)):
+        return False
+    return is_mask(answer) or (answer.size == 1 and not signals)
+
+
+def _is_infinite(x: Any) -> bool:
+    return is_float(x) and bool(np.isinf(np.asarray(x)).any())
 
 
 class _Thread(threading.local):

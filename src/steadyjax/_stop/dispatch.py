@@ -20,10 +20,6 @@ from jax.extend.core.primitives import jit_p
 
 from steadyjax._stop.arrays import plain_settings
 
-HAS_EFFECTS = (
-    "it runs a function that was compiled ahead of time, and that has a callback or a "
-    "`jax.Ref`"
-)
 DEAF = "this JAX doesn't show what it computes"
 
 
@@ -32,7 +28,7 @@ class Listener(Protocol):
         """Do what `jit_p.impl` does."""
 
     def run_compiled(self, compiled: Any, args: Any, kwargs: Any) -> Any:
-        """Call a function that was compiled ahead of time, and has no effect."""
+        """Call a function that was compiled ahead of time."""
 
     def miss(self, reason: str) -> None:
         """Something is about to run unheard."""
@@ -100,20 +96,18 @@ def _tapped() -> Any:
 
     @functools.wraps(call_compiled)
     def heard_call(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        listeners = _listeners.get()
-        if listeners and _is_pure(compiled):
-            with _heard_by(listeners[:-1], switch):
-                return listeners[-1].run_compiled(compiled, args, kwargs)
-        for listener in listeners:
-            listener.miss(HAS_EFFECTS)
-        return call_compiled(compiled, *args, **kwargs)
+        if not (listeners := _listeners.get()):
+            return call_compiled(compiled, *args, **kwargs)
+        with _heard_by(listeners[:-1], switch):
+            return listeners[-1].run_compiled(compiled, args, kwargs)
 
     pjit._pjit_call_impl_python = heard_on_a_miss
     jax.stages.Compiled.__call__ = heard_call  # type: ignore[assignment]
     return switch
 
 
-def _is_pure(compiled: Any) -> bool:
+def is_pure(compiled: Any) -> bool:
+    """Whether a function that was compiled ahead of time can safely run again."""
     try:
         call = compiled._executable.unsafe_call
         return not (call.has_unordered_effects or call.ordered_effects or call.mut)

@@ -1,18 +1,14 @@
 """Telling, without a replay, that a call's infinities are meant."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
-from steadyjax._find.nan.bad_entries import compact
 from steadyjax._stop.arrays import is_deleted, on_host
 from steadyjax._stop.call import Call, Infinity, Results
+from steadyjax._stop.masks import Entries, follows
 from steadyjax._stop.stand_ins import StandIns
-
-Entries = NDArray[np.bool_]
 
 
 class MeantInfinities:
@@ -62,7 +58,7 @@ def not_in_arguments(results: Results, losses: set[int]) -> set[Infinity]:
         array, entries = id(results.floats[each.position]), results.infinities[each]
         if any(owners.setdefault(i, array) == array for i in _holders(each, results)):
             return True
-        return each.value < 0 and _follows(
+        return each.value < 0 and follows(
             entries, [*_held(call, each.value).values(), *_flags(call)]
         )
 
@@ -74,39 +70,10 @@ def not_in_arguments(results: Results, losses: set[int]) -> set[Infinity]:
     return {x for x in ordered if x.position in losses or not is_in_arguments(x)}
 
 
-def without_a_source(
-    new: set[Infinity], results: Results, again: Results
-) -> set[Infinity]:
-    """The foreign ones that JAX didn't hand over, and the step didn't write or hold.
-
-    Only code that we can't see could have computed them, such as SciPy's.
-    """
-    foreign = new & results.foreign
-    if not foreign or any(x.position in results.suspects for x in again.infinities):
-        return set()
-    assert results.call.recording  # Nothing is foreign to a step without one.
-    surroundings = results.call.recording.surroundings
-    if surroundings.written:
-        return set()
-    near = set(map(id, surroundings.near()))
-    return {x for x in foreign if id(results.floats[x.position]) not in near}
-
-
-def spoiled_by_an_input(unheld: set[Infinity], results: Results) -> set[Infinity]:
-    """Those that aren't masks, if an array that isn't passed on holds an infinity."""
-    others = {x for x in unheld if x.value > 0 or results.infinities[x].all()}
-    if not others:
-        return set()
-    call = results.repeatable
-    passed_on = {entries.shape for entries in results.infinities.values()}
-    shapes = {np.shape(call.kept[i]) for i in call.infinite}
-    return others if shapes - {(), *passed_on} else set()
-
-
 def masked_by_flags(results: Results) -> set[Infinity]:
-    """Those that follow a boolean argument. Zeros would explain a log(0) too."""
-    flags = _flags(results.call)
-    return {x for x, entries in results.infinities.items() if _follows(entries, flags)}
+    """The -inf that follow a boolean array. Zeros would explain a log(0) too."""
+    flags, masks = _flags(results.call), filter(results.is_mask, results.infinities)
+    return {x for x in masks if follows(results.infinities[x], flags)}
 
 
 def _holders(each: Infinity, results: Results) -> list[int]:
@@ -122,14 +89,8 @@ def _held(call: Call, infinity: float) -> dict[int, Any]:
 
 
 def _flags(call: Call) -> list[Entries]:
-    """Each boolean argument, and its opposite."""
-    arrays = [x for x in call.kept if isinstance(x, jax.Array | np.ndarray)]
+    """Each boolean array that the step took or drew, and its opposite."""
+    drawn = call.recording.inputs.values() if call.recording else ()
+    arrays = [x for x in (*call.kept, *drawn) if isinstance(x, jax.Array | np.ndarray)]
     flags = [on_host(x) for x in arrays if x.dtype == bool and not is_deleted(x)]
     return flags + [~x for x in flags]
-
-
-def _follows(entries: Entries, masks: Iterable[Entries]) -> bool:
-    pattern = compact(entries).squeeze()
-    return not entries.all() and any(
-        np.array_equal(pattern, compact(mask).squeeze()) for mask in masks
-    )

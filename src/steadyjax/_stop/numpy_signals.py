@@ -1,8 +1,8 @@
 """Hearing NumPy compute an infinity, even under `np.errstate(over="ignore")`.
 
 NumPy can hand its overflows and divisions by zero to a handler, in place of warning or
-keeping quiet. All of its settings go through one private function, where we turn those
-two modes into the handler's. It then warns, or doesn't, as NumPy would have.
+keeping quiet. Ours then warns, or doesn't, as NumPy would have. All settings are read
+and made through two private functions, where we put the handler in and hide it.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+KINDS = "over", "divide"
 HEARD_MODES = {"warn": "log", "ignore": "call"}
 PLAIN_MODES = {heard: plain for plain, heard in HEARD_MODES.items()}
 
@@ -40,31 +41,44 @@ _HANDLER = _Handler()
 def listening(listener: Listener) -> Iterator[None]:
     """It hears this thread alone, and nothing if the user has a handler."""
     _tap()
-    is_free = np.geterrcall() is None
-    if is_free:
-        np.seterrcall(_HANDLER)
     token = _listeners.set((*_listeners.get(), listener))
     try:
+        np.seterr()  # This makes the settings again.
         yield
     finally:
         _listeners.reset(token)
-        if is_free and np.geterrcall() is _HANDLER:
-            np.seterrcall(None)
+        np.seterr()
 
 
 @functools.cache
 def _tap() -> None:
-    with contextlib.suppress(ImportError, AttributeError):  # The step must still run.
+    try:
         config: Any = importlib.import_module("numpy._core._ufunc_config")
-        config._make_extobj = functools.partial(_settings, config._make_extobj)
+        read, make = config._get_extobj_dict, config._make_extobj
+    except (ImportError, AttributeError):  # The step must still run.
+        return
+
+    def read_plain() -> Any:
+        settings = read()
+        if settings["call"] is _HANDLER:
+            settings |= _translated(settings, PLAIN_MODES) | {"call": None}
+        return settings
+
+    def make_heard(**changes: Any) -> Any:
+        if not _listeners.get() and read()["call"] is not _HANDLER:
+            return make(**changes)
+        old = read_plain()
+        new = {
+            kind: changes.get(kind) or changes.get("all") or old[kind] for kind in KINDS
+        }
+        new["call"] = changes.get("call", old["call"])
+        is_free = new["call"] is None and all(new[x] not in PLAIN_MODES for x in KINDS)
+        if _listeners.get() and is_free:
+            new = _translated(new, HEARD_MODES) | {"call": _HANDLER}
+        return make(**changes | new)
+
+    config._get_extobj_dict, config._make_extobj = read_plain, make_heard
 
 
-def _settings(make: Callable[..., Any], /, **changes: Any) -> Any:
-    old = np.geterrcall()
-    new = changes.get("call", old)
-    if old is _HANDLER or new is _HANDLER:
-        for kind in "over", "divide":
-            asked, current = changes.get(kind) or changes.get("all"), np.geterr()[kind]
-            mode = asked or PLAIN_MODES.get(current, current)
-            changes[kind] = HEARD_MODES.get(mode, mode) if new is _HANDLER else mode
-    return make(**changes)
+def _translated(settings: dict[str, Any], modes: dict[str, str]) -> dict[str, Any]:
+    return {kind: modes.get(settings[kind], settings[kind]) for kind in KINDS}

@@ -60,7 +60,7 @@ def playback_of(recording: Recording, results: list[Any]) -> tuple[Playback, lis
 def is_spoiled_by_numpy(recording: Recording, playback: Playback) -> bool:
     """Whether it has an infinite input that NumPy may have computed."""
     surroundings = recording.surroundings
-    if not (surroundings.overflows or surroundings.poles):
+    if not surroundings.has_signalled:
         return False
     bad = _bad_and_foreign(recording)
     used = {slot for operation in playback.operations for slot in operation.inputs}

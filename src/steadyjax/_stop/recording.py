@@ -27,6 +27,10 @@ from steadyjax._stop.foreign import Surroundings
 from steadyjax._stop.programs import Jitted, Precompiled
 
 TOO_LONG = "it loops over more than a gigabyte. Put stop_on_nan inside that loop"
+HAS_EFFECTS = (
+    "it runs a function that was compiled ahead of time, and that has a callback, a "
+    "print or a `jax.Ref`"
+)
 MOST_LOOP_BYTES = 2**30
 SLOT_BYTES = 500  # About what it takes to record an operand or an output.
 
@@ -88,9 +92,18 @@ class Recording:
         return results
 
     def run_compiled(self, compiled: Any, args: Any, kwargs: Any) -> Any:
-        outputs = self._add(Precompiled(compiled), jax.tree.leaves((args, kwargs)))
+        operands = jax.tree.leaves((args, kwargs))
+        is_pure = dispatch.is_pure(compiled)
+        outputs = self._add(Precompiled(compiled), operands) if is_pure else ()
         returned = compiled(*args, **kwargs)
-        self._fill(outputs, jax.tree.leaves(returned))
+        results = jax.tree.leaves(returned)
+        self._fill(outputs, results)
+        # If it can't run again, its results are foreign. That will do for finite ones.
+        if not is_pure and (
+            jax.Ref in map(type, operands)
+            or arrays.not_finite(dict(enumerate(results)))
+        ):
+            self.miss(HAS_EFFECTS)
         return returned
 
     def miss(self, reason: str) -> None:

@@ -29,7 +29,7 @@ MOST_PROGRAMS = 100  # An argument that can't be traced may be new on each call.
 EXTREMES = {"min": jnp.less, "max": jnp.greater}
 
 # The sign of each output where it is huge and finite, or else 0.
-Rerun = Callable[[Call], list[Any]]
+Rerun = Callable[[Results], list[Any]]
 
 
 class StandIns:
@@ -57,8 +57,7 @@ class StandIns:
         if results.call.recording and not call.given[0].can_be_traced:
             signs = _uncompiled(call, outputs, results.suspects)
         else:
-            with results.call.callbacks_played():
-                signs = self._program(call, outputs, results.suspects)(call)
+            signs = self._program(call, outputs, results.suspects)(results)
         return dict(zip(outputs, map(on_host, signs), strict=True))
 
     def _program(self, call: Call, outputs: tuple[int, ...], suspects: range) -> Rerun:
@@ -93,9 +92,10 @@ def _compiled(traced: Any, inputs: list[int], count: int) -> Rerun:
     step = core.jaxpr_as_fun(_with_stand_ins(traced, huge))
     signs = jax.jit(lambda *leaves: _huge_signs(step(*leaves), count, huge))
 
-    def rerun(call: Call) -> list[Any]:
-        leaves = _finite_leaves(call, huge)
-        return list(signs(*(leaves[i] for i in inputs)))
+    def rerun(results: Results) -> list[Any]:
+        leaves = _finite_leaves(results.repeatable, huge)
+        with results.call.callbacks_played(partial(_finite_on_host, huge=huge)):
+            return list(signs(*(leaves[i] for i in inputs)))
 
     return rerun
 
@@ -126,6 +126,10 @@ def _finite(x: Any, huge: float, xp: Any) -> Any:
     return xp.where(xp.isinf(x), xp.sign(x) * huge, x)
 
 
+def _finite_on_host(x: Any, huge: float) -> Any:
+    return _finite(x, huge, np).astype(x.dtype)
+
+
 def _dtypes(traced: Any) -> list[Any]:
     equations = internals.equations(traced)
     variables = [x for eqn in equations for x in (*eqn.invars, *eqn.outvars)]
@@ -145,7 +149,7 @@ def _with_stand_ins(traced: Any, huge: float) -> Any:
         if isinstance(x, jax.Ref):
             raise NotImplementedError("it would change a `jax.Ref`")
         if is_float(x) and np.isinf(value := on_host(x)).any():
-            return _finite(value, huge, np).astype(value.dtype)
+            return _finite_on_host(value, huge)
         return x
 
     def equation(eqn: Any) -> Any:

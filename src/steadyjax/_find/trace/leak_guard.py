@@ -104,7 +104,7 @@ def in_reach(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def _neighbours(item: Any) -> Iterable[Any]:
-    if isinstance(item, list | tuple | dict):
+    if isinstance(item, list | tuple | dict | deque):
         return _contents(item)
     if isinstance(item, partial):
         return item.func, item.args, item.keywords
