@@ -350,6 +350,17 @@ def test_its_mask_may_follow_flags_that_a_plain_step_draws():
     assert stopped(step, 100 * x).number == 2
 
 
+def test_one_may_keep_a_history_in_a_ref_that_it_is_given():
+    def note(history, number, x):
+        history[number] = size(x)
+
+    history = jax.new_ref(jnp.full(3, inf, "float32"))
+    step = stop_on_nan(jax.jit(note).lower(history, 0, 0.0).compile())
+    step(history, 0, 0.0)
+    assert history[...].tolist() == [1, inf, inf]
+    assert stopped(step, history, 1, 100.0).number == 1
+
+
 def test_one_that_logs_may_feed_a_history():
     log = []
     logs = jax.jit(lambda x: (io_callback(log.append, None, x), size(x))[1])
@@ -363,4 +374,4 @@ def test_one_with_a_callback_is_never_run_again():
     loader, best = Loader(), jnp.float32(inf)
     draws = jax.jit(lambda best: jnp.where(io_callback(loader, BATCH) > 9, 0, best))
     error = stopped(stop_on_nan(draws.lower(best).compile()), best)
-    assert "has a callback" in message(error) and loader.count == 1
+    assert "calls back" in message(error) and loader.count == 1

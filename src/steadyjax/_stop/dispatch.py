@@ -110,7 +110,8 @@ def is_pure(compiled: Any) -> bool:
     """Whether a function that was compiled ahead of time can safely run again."""
     try:
         call = compiled._executable.unsafe_call
-        return not (call.has_unordered_effects or call.ordered_effects or call.mut)
+        holds_refs = call.mut and call.mut.in_mut
+        return not (call.has_unordered_effects or call.ordered_effects or holds_refs)
     except AttributeError:
         return False
 

@@ -28,8 +28,8 @@ from steadyjax._stop.programs import Jitted, Precompiled
 
 TOO_LONG = "it loops over more than a gigabyte. Put stop_on_nan inside that loop"
 HAS_EFFECTS = (
-    "it runs a function that was compiled ahead of time, and that has a callback, a "
-    "print or a `jax.Ref`"
+    "it runs a function that was compiled ahead of time, and that prints, calls back "
+    "or closes over a `jax.Ref`"
 )
 MOST_LOOP_BYTES = 2**30
 SLOT_BYTES = 500  # About what it takes to record an operand or an output.
@@ -98,12 +98,10 @@ class Recording:
         returned = compiled(*args, **kwargs)
         results = jax.tree.leaves(returned)
         self._fill(outputs, results)
-        # If it can't run again, its results are foreign. That will do for finite ones.
-        if not is_pure and (
-            jax.Ref in map(type, operands)
-            or arrays.not_finite(dict(enumerate(results)))
-        ):
-            self.miss(HAS_EFFECTS)
+        if not is_pure:  # Its results are foreign, which will do for finite ones.
+            may_write = self.refs or jax.Ref in map(type, operands)
+            if may_write or arrays.not_finite(dict(enumerate(results))):
+                self.miss(HAS_EFFECTS)
         return returned
 
     def miss(self, reason: str) -> None:
