@@ -112,6 +112,23 @@ def test_what_numpy_computed_stops_a_step_that_also_writes_inf(
     assert "NumPy computed" in str(error) and "result[1]" in error.report.spoiled
 
 
+def test_what_numpy_computes_while_jax_traces_is_a_constant():
+    masked = jax.jit(lambda x: jax.nn.softmax(x + np.log(KEEP)))
+    assert stop_on_nan(lambda x: (masked(x), placeholder()))(jnp.ones(3))[1] == inf
+
+
+def test_an_overflow_from_scipy_is_not_taken_for_something_that_the_step_held():
+    metrics = {}
+
+    @stop_on_nan
+    def step(x):
+        metrics["size"] = scipy.special.gamma(x)
+        return metrics["size"]
+
+    step(2.0)
+    assert "SciPy" in str(stopped(step, 500.0))
+
+
 def test_the_log_of_a_probability_that_underflowed_is_no_mask():
     def step(x):
         return np.log(np.asarray(jax.nn.softmax(x)))

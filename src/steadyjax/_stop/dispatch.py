@@ -110,10 +110,16 @@ def is_pure(compiled: Any) -> bool:
     """Whether a function that was compiled ahead of time can safely run again."""
     try:
         call = compiled._executable.unsafe_call
+        output_types(compiled)
         holds_refs = call.mut and call.mut.in_mut
         return not (call.has_unordered_effects or call.ordered_effects or holds_refs)
     except AttributeError:
         return False
+
+
+def output_types(compiled: Any) -> list[Any]:
+    """Its public `out_info` raises if it takes a `jax.Ref`."""
+    return list(compiled._executable.out_avals[: compiled.out_tree.num_leaves])
 
 
 class _Probe:

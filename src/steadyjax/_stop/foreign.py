@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from steadyjax._find.trace.function import is_float
+from steadyjax._find.trace.internals import TRACING
 from steadyjax._find.trace.leak_guard import in_reach, outer_variables
 from steadyjax._find.trace.places import Frame, is_users
 from steadyjax._stop.arrays import is_deleted, on_host
@@ -42,12 +43,15 @@ class Surroundings:
 
     def hear(self, used: Iterable[Any], is_overflow: bool) -> None:
         """NumPy is computing one, after JAX has used these."""
+        frames = _frames()
+        if any(frame.function.startswith(TRACING) for frame in frames):
+            return  # It will be one of a program's constants.
         if not self.has_signalled:
             self.remember(used)
         self.overflows += is_overflow
         self.poles += not is_overflow
         if len(self.places) < MOST_PLACES:
-            self.places |= dict.fromkeys(itertools.islice(_users_frames(), 1))
+            self.places |= dict.fromkeys([x for x in frames if is_users(x.file)][:1])
 
     def remember(self, others: Iterable[Any] = ()) -> None:
         """The numbers that the step holds now, which it may go on to replace."""
@@ -82,14 +86,12 @@ class Surroundings:
 
         A result that used to be finite may be an overflow that gave no signal.
         """
-        held = self.held()
-        if any(x is y for y in (*held, *self.older.values(), np.inf, math.inf)):
+        if was_finite and isinstance(x, np.generic):  # As SciPy gives.
+            return any(_casts_infinity(code, type(x)) for code in self._code)
+        held = [*self.held(), *self.older.values()]
+        if self.written or any(x is y for y in (*held, np.inf, math.inf)):
             return True
-        if not was_finite:
-            return bool(self.written) or _has_twin(x, [*held, *self.older.values()])
-        # SciPy gives a scalar of NumPy's. A placeholder is one only if it is cast.
-        is_cast = any(_casts_infinity(code, type(x)) for code in self._code)
-        return bool(self.written) and (is_cast or not isinstance(x, np.generic))
+        return not was_finite and _has_twin(x, held)
 
     def blames_numpy(
         self, operands: list[Any], returned: list[Any], computed: list[Any]
@@ -126,10 +128,10 @@ class Surroundings:
         return is_mask(x) and follows(np.isinf(on_host(x)), zeros)
 
 
-def _users_frames() -> Iterator[Frame]:
-    for frame, line in traceback.walk_stack(None):
-        if is_users(file := frame.f_code.co_filename):
-            yield Frame(file, line, frame.f_code.co_qualname)
+def _frames() -> list[Frame]:
+    """Innermost first."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    return [Frame(x.f_code.co_filename, line, x.f_code.co_name) for x, line in stack]
 
 
 def _is_number(kind: type) -> bool:
@@ -138,7 +140,8 @@ def _is_number(kind: type) -> bool:
 
 def _can_be_read(x: Any) -> bool:
     kind = getattr(getattr(x, "dtype", None), "kind", "")  # A random key has none.
-    return (is_float(x) or kind in {"b", "i", "u"}) and not is_deleted(x)
+    has_values = not (isinstance(x, jax.core.Tracer) or is_deleted(x))
+    return has_values and (is_float(x) or kind in {"b", "i", "u"})
 
 
 def _is_filler(x: Any) -> bool:

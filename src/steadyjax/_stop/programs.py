@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core.primitives import jit_p
 
 from steadyjax._find.trace import internals
-from steadyjax._stop import arrays
+from steadyjax._stop import arrays, dispatch
 from steadyjax._stop.callbacks import in_program
 
 AHEAD_OF_TIME = "it runs a function that was compiled ahead of time"
@@ -64,7 +64,7 @@ class Precompiled:
 
     @property
     def output_types(self) -> list[Any]:
-        return jax.tree.leaves(self.code.out_info)
+        return dispatch.output_types(self.code)
 
     def run(self, operands: list[Any], spared: list[bool]) -> list[Any]:
         if _is_being_traced():

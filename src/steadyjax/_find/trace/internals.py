@@ -26,6 +26,7 @@ NUMERICAL_FOLDERS = {"nn", "numpy", "ops", "scipy"}  # Not JAX's plumbing.
 OPERATOR_FILES = {"array_methods.py", "ufunc_api.py", "ufuncs.py"}
 UNIFORM_DRAW = "_uniform"  # The jitted function inside `jax.random.uniform`.
 VJPS = {"vjp", "_vjp"}  # One of these is in the traceback of all that `grad` traces.
+TRACING = "trace_to_jaxpr"  # A function whose name starts so runs all that is staged.
 INDEXING = "rewriting_take"  # The function behind `x[i]`.
 CUSTOM_VJP_CALL = "custom_vjp.__call__"
 # From JAX 0.12.2, one of these is in the traceback of a backward rule.
