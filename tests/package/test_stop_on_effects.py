@@ -361,6 +361,24 @@ def test_one_may_keep_a_history_in_a_ref_that_it_is_given():
     assert stopped(step, history, 1, 100.0).number == 1
 
 
+@each_caller
+@pytest.mark.parametrize("ordered", [True, False])
+def test_one_may_be_called_beside_a_callback_a_ref_and_a_mask(ordered, wrap):
+    loader, log, total = Loader(bad=3), [], jax.new_ref(jnp.zeros(()))
+    double = jax.jit(lambda x: 2 * x).lower(jnp.ones(4)).compile()
+
+    @wrap
+    def masked(w):
+        x = io_callback(loader, BATCH, ordered=ordered)
+        io_callback(log.append, None, x[0], ordered=ordered)
+        total[...] += 1
+        return jnp.where(x % 2 > 0, w * size(x), -inf)
+
+    step = stop_on_nan(lambda w: masked(double(w)))
+    error = stopped(lambda: [step(jnp.ones(4)) for _ in range(5)])
+    assert error.number == 3 and loader.count == len(log) == total[...] == 4
+
+
 def test_one_that_logs_may_feed_a_history():
     log = []
     logs = jax.jit(lambda x: (io_callback(log.append, None, x), size(x))[1])

@@ -209,6 +209,12 @@ def test_a_numpy_buffer_is_replayed_as_it_was_at_each_use(convert):
     assert_blames_the_line(stopped(step, jnp.full(4, inf), [1, 100, 3]))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_numpy_batch_may_be_cast_on_its_way_in(dtype):
+    step = stop_on_nan(lambda x: perplexity(jnp.asarray(x, dtype)))
+    assert_blames_the_line(stopped(step, np.array([1.0, 100.0])))
+
+
 def test_an_eager_top_k_mask_is_meant():
     step = stop_on_nan(lambda z: jnp.where(z >= jnp.sort(z)[-2], z, -inf))
     for number in range(3):

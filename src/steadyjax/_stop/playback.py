@@ -1,6 +1,7 @@
 """A recording as a pure function, which can be traced and run again."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -35,6 +36,13 @@ class Playback:
                 )
             slots.update(zip(operation.outputs, outputs, strict=True))
         return [slots[slot] for slot in self.outputs]
+
+    def with_code(self, change: Callable[[Any], Any]) -> "Playback":
+        """With the jaxpr of each operation changed."""
+        changed = (
+            replace(x, program=x.program.with_code(change)) for x in self.operations
+        )
+        return replace(self, operations=tuple(changed))
 
     @property
     def can_be_traced(self) -> bool:

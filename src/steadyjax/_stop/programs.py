@@ -1,7 +1,8 @@
 """What a recorded operation ran: a jitted function, or one compiled ahead of time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -33,23 +34,35 @@ class Jitted:
     def output_types(self) -> list[Any]:
         return [variable.aval for variable in self.code.outvars]
 
+    def with_code(self, change: Callable[[Any], Any]) -> "Jitted":
+        return Jitted(tuple((dict(self.params) | {"jaxpr": change(self.code)}).items()))
+
     def run(self, operands: list[Any], spared: list[bool]) -> list[Any]:
         """Again, without deleting the operands that are spared."""
         params, count = dict(self.params), len(self.donated)
         with jax.sharding.use_abstract_mesh(params["ctx_mesh"].abstract_mesh):
-            refs = iter(operands[count:])
-            inline = internals.with_constants(
-                self.code, lambda x: next(refs) if isinstance(x, jax.Ref) else x
-            )
             # JAX 0.12.2's compiler can abort at an ordered callback in an inner `jit`.
             is_ordered = any(x.params["ordered"] for x in in_program(self.code))
             if is_ordered and _is_being_traced():
-                return list(inline(*operands[:count]))
+                return self._evaluated(operands)
             if len(operands) > count:
-                return list(jax.jit(inline)(*operands[:count]))
+                return list(self._compiled(operands))
             pairs = zip(self.donated, spared, strict=True)
             params["donated_invars"] = tuple(x and not spare for x, spare in pairs)
             return list(jit_p.bind(*operands, **params))
+
+    def _evaluated(self, operands: list[Any]) -> list[Any]:
+        """With other refs in place of those that it holds."""
+        count = len(self.donated)
+        refs = iter(operands[count:])
+        run = internals.with_constants(
+            self.code, lambda x: next(refs) if isinstance(x, jax.Ref) else x
+        )
+        return list(run(*operands[:count]))
+
+    @cached_property
+    def _compiled(self) -> Callable[[list[Any]], list[Any]]:
+        return jax.jit(self._evaluated)
 
 
 @dataclass(frozen=True)
@@ -65,6 +78,9 @@ class Precompiled:
     @property
     def output_types(self) -> list[Any]:
         return dispatch.output_types(self.code)
+
+    def with_code(self, change: Callable[[Any], Any]) -> "Precompiled":
+        return self  # It has no jaxpr to change.
 
     def run(self, operands: list[Any], spared: list[bool]) -> list[Any]:
         if _is_being_traced():

@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from steadyjax._find.nan import examined
@@ -87,7 +88,9 @@ class Played(Repeated):
 
     def results(self, leaves: list[Any]) -> dict[str, Any]:
         pairs = zip(self.inputs, self.sources, strict=True)
-        outputs = self.playback(*(x if i is None else leaves[i] for x, i in pairs))
+        outputs = self.playback(
+            *(x if i is None else _as(x, leaves[i]) for x, i in pairs)
+        )
         named = zip(self.output_names, self.playback.outputs, outputs, strict=False)
         foreign = self.playback.foreign  # These have no line to name.
         return {name: x for name, slot, x in named if slot not in foreign}
@@ -101,3 +104,10 @@ class Played(Repeated):
             return leaf is x
 
         return next((i for i, leaf in enumerate(self.leaves) if is_x(leaf)), None)
+
+
+def _as(recorded: Any, leaf: Any) -> Any:
+    """`jnp.asarray(x, dtype)` casts a NumPy array before JAX gets it."""
+    if not isinstance(recorded, np.ndarray):
+        return leaf
+    return leaf.astype(jax.dtypes.canonicalize_dtype(recorded.dtype))

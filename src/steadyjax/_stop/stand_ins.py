@@ -8,8 +8,8 @@ the results in question don't need, such as the backward pass.
 
 import contextlib
 from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,11 @@ HUGE_FLOAT16 = 2.0**13
 MOST_PROGRAMS = 100  # An argument that can't be traced may be new on each call.
 EXTREMES = {"min": jnp.less, "max": jnp.greater}
 
-# The sign of each output where it is huge and finite, or else 0.
-Rerun = Callable[[Results], list[Any]]
+
+class Rerun(NamedTuple):
+    # From a call's leaves, the sign of each output where it is huge and finite, or 0.
+    signs: Callable[[list[Any]], list[Any]]
+    huge: float
 
 
 class StandIns:
@@ -53,14 +56,36 @@ class StandIns:
         return {x for x in asked if (found[x] == np.sign(x.value)).all()}
 
     def _signs(self, results: Results, outputs: tuple[int, ...]) -> dict[int, Any]:
-        call = results.repeatable
+        call, count = results.repeatable, len(outputs)
+        wanted = *outputs, *results.suspects
         if results.call.recording and not call.given[0].can_be_traced:
-            signs = _uncompiled(call, outputs, results.suspects)
+            rerun = self._in_pieces(call, wanted, count)
         else:
-            signs = self._program(call, outputs, results.suspects)(results)
+            rerun = self._program(call, wanted, count)
+        with results.call.callbacks_played(partial(_finite_on_host, huge=rerun.huge)):
+            signs = rerun.signs(_finite_leaves(call, rerun.huge))
         return dict(zip(outputs, map(on_host, signs), strict=True))
 
-    def _program(self, call: Call, outputs: tuple[int, ...], suspects: range) -> Rerun:
+    def _in_pieces(self, call: Call, wanted: tuple[int, ...], count: int) -> Rerun:
+        """All of it runs, and a piece that is already compiled keeps its constants."""
+        playback, *_ = call.given
+        dtypes = [jnp.result_type(call.kept[i]) for i in call.infinite]
+        dtypes += (y.dtype for x in playback.operations for y in x.program.output_types)
+        huge = HUGE_FLOAT16 if jnp.float16 in dtypes else HUGE
+        key = playback, wanted, count, huge
+        if rerun := self.programs.get(key):
+            return rerun
+        finite = playback.with_code(cache(partial(_with_stand_ins, huge=huge)))
+
+        def signs(leaves: list[Any]) -> list[Any]:
+            results = finite(*leaves[1:])
+            return _huge_signs([results[i] for i in wanted], count, huge)
+
+        if len(self.programs) < MOST_PROGRAMS:
+            self.programs[key] = Rerun(signs, huge)
+        return Rerun(signs, huge)
+
+    def _program(self, call: Call, wanted: tuple[int, ...], count: int) -> Rerun:
         """A Python number may be static, so it is traced only once it has changed."""
         arrays, counters = [], []
         for position, leaf in enumerate(call.given):
@@ -75,37 +100,25 @@ class StandIns:
 
         for inputs in arrays + counters, arrays:
             static = sorted(set(range(len(call.given))).difference(inputs))
-            key = call.kind, outputs, *((i, call.given[i]) for i in static)
+            key = call.kind, wanted, count, *((i, call.given[i]) for i in static)
             if key not in self.programs and len(self.programs) < MOST_PROGRAMS:
                 self.programs[key] = None
                 with contextlib.suppress(Exception):
-                    traced = call.trace(inputs, (*outputs, *suspects))
+                    traced = call.trace(inputs, wanted)
                     require_tapped(traced)
-                    self.programs[key] = _compiled(traced, inputs, len(outputs))
+                    self.programs[key] = _compiled(traced, inputs, count)
             if rerun := self.programs.get(key):
                 return rerun
         raise NotImplementedError("it can't be traced")
 
 
 def _compiled(traced: Any, inputs: list[int], count: int) -> Rerun:
+    if internals.refs_in(traced):
+        raise NotImplementedError("it would change a `jax.Ref`")
     huge = HUGE_FLOAT16 if jnp.float16 in _dtypes(traced) else HUGE
     step = core.jaxpr_as_fun(_with_stand_ins(traced, huge))
     signs = jax.jit(lambda *leaves: _huge_signs(step(*leaves), count, huge))
-
-    def rerun(results: Results) -> list[Any]:
-        leaves = _finite_leaves(results.repeatable, huge)
-        with results.call.callbacks_played(partial(_finite_on_host, huge=huge)):
-            return list(signs(*(leaves[i] for i in inputs)))
-
-    return rerun
-
-
-def _uncompiled(call: Call, outputs: tuple[int, ...], suspects: range) -> list[Any]:
-    """All of it runs, and only the infinities in its arguments have stand-ins."""
-    dtypes = [jnp.result_type(call.kept[i]) for i in call.infinite]
-    huge = HUGE_FLOAT16 if jnp.float16 in dtypes else HUGE
-    results = call.with_leaves(_finite_leaves(call, huge)).apply(call.function)
-    return _huge_signs([results[i] for i in (*outputs, *suspects)], len(outputs), huge)
+    return Rerun(lambda leaves: signs(*(leaves[i] for i in inputs)), huge)
 
 
 def _huge_signs(results: list[Any], count: int, huge: float) -> list[Any]:
@@ -143,11 +156,9 @@ def _extreme(prefers: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
 
 
 def _with_stand_ins(traced: Any, huge: float) -> Any:
-    """With no infinite constant, and no effect on the world."""
+    """With no infinite constant, and no print."""
 
     def constant(x: Any) -> Any:
-        if isinstance(x, jax.Ref):
-            raise NotImplementedError("it would change a `jax.Ref`")
         if is_float(x) and np.isinf(value := on_host(x)).any():
             return _finite_on_host(value, huge)
         return x
