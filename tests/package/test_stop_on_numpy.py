@@ -129,6 +129,18 @@ def test_an_overflow_from_scipy_is_not_taken_for_something_that_the_step_held():
     assert "SciPy" in str(stopped(step, 500.0))
 
 
+@pytest.mark.parametrize("quiet", [scipy.special.gamma, lambda a: a * a])
+@pytest.mark.parametrize(
+    "use",
+    [lambda w, y: w + y, lambda w, y: float(w.sum() + y), lambda w, y: w.at[0].set(y)],
+    ids=["weights", "a loss", "one entry"],
+)
+def test_an_overflow_with_no_signal_may_not_spoil_a_result_through_jax(use, quiet):
+    step = stop_on_nan(lambda w, a: use(w, quiet(a)))
+    step(jnp.ones(3), 2.0)
+    assert stopped(step, jnp.ones(3), 1e200).number == 1
+
+
 def test_the_log_of_a_probability_that_underflowed_is_no_mask():
     def step(x):
         return np.log(np.asarray(jax.nn.softmax(x)))

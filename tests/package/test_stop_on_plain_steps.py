@@ -215,6 +215,21 @@ def test_a_numpy_batch_may_be_cast_on_its_way_in(dtype):
     assert_blames_the_line(stopped(step, np.array([1.0, 100.0])))
 
 
+@pytest.mark.parametrize("healthy", [0, 2])
+@pytest.mark.parametrize("value", [inf, -inf])
+@pytest.mark.parametrize("is_drawn", [True, False])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_loss_that_python_reads_is_spoiled_by_an_infinity_in_the_batch(
+    wrap, is_drawn, value, healthy
+):
+    batches = iter([np.ones(2)] * healthy + [np.array([1, value])])
+    loss = wrap(lambda w, x: (w + x).mean())
+    step = stop_on_nan(lambda w, x: float(loss(w, next(batches) if is_drawn else x)))
+    arguments = [None] * 3 if is_drawn else batches
+    error = stopped(lambda: [step(jnp.ones(2), x) for x in arguments])
+    assert (error.number, error.report.spoiled) == (healthy, ("result",))
+
+
 def test_an_eager_top_k_mask_is_meant():
     step = stop_on_nan(lambda z: jnp.where(z >= jnp.sort(z)[-2], z, -inf))
     for number in range(3):

@@ -173,8 +173,8 @@ class WatchedStep(Wrapper):
 
     def _require_meant(self, new: set[Infinity], results: Results) -> None:
         given = self._meant.stand_ins.given(new, results)
-        losses = self._history.losses(results)
-        case = Case(results, new, given, not_in_arguments(results, losses), losses)
+        unheld = self._not_in_arguments(results)
+        case = Case(results, new, given, unheld, self._history.always_finite())
         if case.needs_a_replay:
             if (objection := case.objection()) is not None:
                 first_seen = new.difference(self._meant.cleared)

@@ -43,9 +43,12 @@ class History:
         stored = {i for i in results.floats if i >= results.first_stored}
         return (self.passed_back(results.call) | stored) & weights(results)
 
+    def always_finite(self) -> set[int]:
+        return self.totals.keys() - self.ever_infinite
+
     def losses(self, results: Results) -> set[int]:
         """The scalars that have always been finite, and so are no best loss so far."""
-        finite = (self.totals.keys() - self.ever_infinite) & results.floats.keys()
+        finite = self.always_finite() & results.floats.keys()
         return {i for i in finite if arrays.is_scalar(results.floats[i])}
 
     def was_skipped(self, results: Results) -> bool:
