@@ -125,6 +125,16 @@ def test_a_mask_and_a_best_loss_from_a_callback_are_meant(dtype, wrap):
     assert next(numbers) == 4
 
 
+def test_a_mask_from_a_callback_may_be_returned_beside_a_constant():
+    @stop_on_nan
+    @jax.jit
+    def step(x):
+        mask = io_callback(lambda: np.float32([0, 0, 0, -inf]), BATCH)
+        return x + mask, jnp.where(x[0] > 5, x[0], inf)
+
+    assert step(jnp.ones(4))[1] == inf
+
+
 @pytest.mark.parametrize(
     ("answer", "use"),
     [
@@ -333,6 +343,42 @@ def test_a_step_that_is_compiled_ahead_of_time_may_pass_infinities_on(bad, dtype
 def test_an_infinity_in_the_batch_of_such_a_step_is_not_meant():
     x = jnp.float32([1, inf])
     stopped(stop_on_nan(jax.jit(jnp.sum).lower(x).compile()), x)
+
+
+def feeds(f, batches):
+    """Steps that apply `f` to weights and a batch that they draw."""
+    w = jnp.ones(4)
+    ref, compiled = jax.new_ref(w), jax.jit(f).lower(w, w).compile()
+    from_a_ref = jax.jit(lambda x: f(ref[...], x))
+    return {
+        "a callback": jax.jit(lambda: f(w, io_callback(batches.__next__, BATCH))),
+        "a ref": lambda: from_a_ref(next(batches)),
+        "ahead of time": lambda: compiled(w, next(batches)),
+    }
+
+
+@pytest.mark.parametrize("convert", [lambda x: x, np.asarray], ids=["JAX", "NumPy"])
+@pytest.mark.parametrize("name", ["a callback", "a ref", "ahead of time"])
+@pytest.mark.parametrize(
+    ("f", "value", "is_meant"),
+    [
+        (lambda w, x: jax.nn.log_softmax(w + x), -inf, True),
+        (lambda w, x: (w + x).mean(), -inf, False),
+        (lambda w, x: w - 0.1 * x, -inf, False),
+        (lambda w, x: w - 0.1 * x, inf, False),
+        (lambda w, x: w * x[1], inf, False),
+    ],
+    ids=["a mask", "a loss", "weights up", "weights down", "all weights"],
+)
+def test_an_infinite_batch_may_mask_but_not_spoil(f, value, is_meant, name, convert):
+    batches = iter(np.float32([[0, 1, 0, 0], [0, value, 0, 0]]))
+    inner = feeds(f, batches)[name]
+    step = stop_on_nan(lambda: convert(inner()))
+    step()
+    if is_meant:
+        assert step()[1] == -inf
+    else:
+        assert stopped(step).number == 1
 
 
 def test_such_a_step_gives_its_inputs_back():

@@ -8,9 +8,10 @@ import numpy as np
 
 from steadyjax._find.nan.report import NanReport
 from steadyjax._find.report.text import listed
-from steadyjax._find.trace.function import is_float
+from steadyjax._stop.arrays import on_host
 from steadyjax._stop.call import Infinity, Results
 from steadyjax._stop.infinities import masked_by_flags
+from steadyjax._stop.masks import follows
 from steadyjax._stop.replay import replayed
 
 BY_NUMPY = (
@@ -47,14 +48,15 @@ class Case:
         # Stand-ins clear the suspects too, whose NaN may be that of a skipped batch.
         report = replayed(results.call, results, with_suspects=given != new)
         if isinstance(report, str):
-            meant = (given - self._spoiled_by_an_input()) | masked_by_flags(results)
-            return None if new <= meant else self._with_advice(report)
+            return self._without_a_replay(report)
         if results.call.recording and results.is_spoiled_by_numpy:
             places = [x.address for x in results.call.recording.surroundings.places]
             return BY_NUMPY.format(places=f", at {listed(places)}" if places else "")
 
         # `find_nan` counts a best loss that is scaled. Alone, it would get no replay.
-        doubted = (new - given) | self.unheld
+        doubted = (new - given) | {
+            x for x in self.unheld if not self._is_a_callback_s(x)
+        }
         held = set(results.names(results.infinities.keys() - doubted))
         if set(report.spoiled) - held.difference(results.names(doubted)):
             return report
@@ -65,9 +67,16 @@ class Case:
             return report
         if given == new and self._was_read_from_a_batch(again):
             report = replayed(results.call, results)
-            if isinstance(report, str) or report.spoiled:
+            if isinstance(report, str):
+                return self._without_a_replay(report)
+            if report.spoiled:
                 return report
         return None if self._have_sources(again) else self._with_advice(NO_SOURCE)
+
+    def _without_a_replay(self, reason: str) -> str | None:
+        given = self.given - self._spoiled_by_an_input()
+        is_meant = self.new <= given | masked_by_flags(self.results)
+        return None if is_meant else self._with_advice(reason)
 
     def _with_advice(self, reason: str) -> str:
         return f"{reason} {IF_MEANT}{'' if self.results.call.is_compiled else IF_PLAIN}"
@@ -82,24 +91,54 @@ class Case:
         return not was_finite and any(x.size == 1 for x in answers)
 
     def _spoiled_by_an_input(self) -> set[Infinity]:
-        """Those that aren't masks, if an infinite array went in and isn't passed on."""
-        results = self.results
-        others = {x for x in self.given & self.unheld if not results.is_mask(x)}
-        if not others:
-            return set()
-        call = results.repeatable
-        passed_on = {entries.shape for entries in results.infinities.values()}
-        shapes = {np.shape(call.kept[i]) for i in call.infinite}
-        return others if shapes - {(), *passed_on} else set()
+        """Those that an infinite array may have led to, other than by passing on."""
+        results, doubted = self.results, self.given & self.unheld
+        batches = self._infinite_arrays() if doubted else []
+
+        def is_spoiled(infinity: Infinity) -> bool:
+            if infinity in results.foreign and self._is_a_placeholder(infinity):
+                return False
+            entries = results.infinities[infinity]
+            same = [x == infinity.value for x in batches]
+            if any(x.shape == entries.shape and x[entries].all() for x in same):
+                return False
+            if results.is_mask(infinity):
+                return follows(entries, (x == np.inf for x in batches))
+            return not all(map(is_passed_on, batches))
+
+        def is_passed_on(x: Any) -> bool:
+            return any(
+                entries.shape == x.shape and (x == each.value)[entries].all()
+                for each, entries in results.infinities.items()
+            )
+
+        return set(filter(is_spoiled, doubted))
+
+    def _is_a_placeholder(self, infinity: Infinity) -> bool:
+        recording, position = self.results.call.recording, infinity.position
+        if recording is None or position in self.always_finite:
+            return False
+        return recording.surroundings.explains(self.results.floats[position], False)
+
+    def _infinite_operands(self) -> list[Any]:
+        """What the step took or drew, less what it only returned."""
+        call, recording = self.results.repeatable, self.results.call.recording
+        if recording is None:
+            return [call.kept[i] for i in call.infinite]
+        playback = call.given[0]
+        used = {slot for each in playback.operations for slot in each.inputs}
+        inputs = (call.kept[i] for i in call.infinite if playback.inputs[i - 1] in used)
+        return [*inputs, *recording.tape.given.values()]
+
+    def _infinite_arrays(self) -> list[Any]:
+        return [on_host(x) for x in self._infinite_operands() if np.ndim(x)]
 
     def _was_read_from_a_batch(self, again: Results) -> bool:
         """Whether `float(loss)` may have read one that an infinite array spoiled."""
         results = self.results
         read = {x.value for x in self.new & self.unheld & results.foreign}
-        if not any(x.value in read for x in self._suspects(again)):
-            return False
-        call = results.repeatable
-        return any(np.ndim(call.kept[i]) for i in call.infinite)
+        was_read = any(x.value in read for x in self._suspects(again))
+        return was_read and bool(self._infinite_arrays())
 
     def _have_sources(self, again: Results) -> bool:
         """Whether JAX handed over each foreign one, or the step wrote or held it."""
@@ -118,11 +157,8 @@ class Case:
         )
 
     def _infinite_numbers(self) -> list[Any]:
-        """Those that the step handed to JAX, and that aren't arrays or arguments."""
-        playback, *values = self.results.repeatable.given
-        slots = playback.foreign & {i for x in playback.operations for i in x.inputs}
-        used = (x for i, x in zip(playback.inputs, values, strict=True) if i in slots)
-        numbers = (x for x in used if is_float(x) and not isinstance(x, jax.Array))
+        """Those that the step handed to JAX from Python or NumPy."""
+        numbers = (x for x in self._infinite_operands() if not isinstance(x, jax.Array))
         return [x for x in numbers if np.ndim(x) == 0 and np.isinf(x)]
 
     def _suspects(self, again: Results) -> list[Infinity]:
