@@ -141,6 +141,13 @@ def test_an_overflow_with_no_signal_may_not_spoil_a_result_through_jax(use, quie
     assert stopped(step, jnp.ones(3), 1e200).number == 1
 
 
+def test_numpy_may_negate_an_infinite_argument_but_not_scale_it_into_the_weights():
+    w, x = jnp.ones(3), np.float32([1, inf, 2])
+    assert stop_on_nan(lambda w, x: w + -x)(w, x)[1] == -inf
+    stopped(stop_on_nan(lambda w, x: w - 0.1 * x), w, x)
+    stopped(stop_on_nan(lambda w, x: np.asarray(w * x[1])), w, x)
+
+
 def test_the_log_of_a_probability_that_underflowed_is_no_mask():
     def step(x):
         return np.log(np.asarray(jax.nn.softmax(x)))

@@ -1,5 +1,6 @@
 """Deciding, with a replay, about infinities that no argument simply passes on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,10 @@ from steadyjax._find.report.text import listed
 from steadyjax._stop.arrays import on_host
 from steadyjax._stop.call import Infinity, Results
 from steadyjax._stop.infinities import masked_by_flags
-from steadyjax._stop.masks import follows
+from steadyjax._stop.masks import Entries, follows
 from steadyjax._stop.replay import replayed
 
+CAST_ERROR = 2.0**-7  # That of a cast to bfloat16, with room to spare.
 BY_NUMPY = (
     "NumPy computed an infinity in this call{places}. If this result is only a "
     "placeholder, write it as `np.inf`."
@@ -134,11 +136,11 @@ class Case:
         return [on_host(x) for x in self._infinite_operands() if np.ndim(x)]
 
     def _was_read_from_a_batch(self, again: Results) -> bool:
-        """Whether `float(loss)` may have read one that an infinite array spoiled."""
+        """Whether `float(loss)` may have read one that an infinite batch spoiled."""
         results = self.results
         read = {x.value for x in self.new & self.unheld & results.foreign}
         was_read = any(x.value in read for x in self._suspects(again))
-        return was_read and bool(self._infinite_arrays())
+        return was_read and bool(self._infinite_arrays() or self._stray_numbers())
 
     def _have_sources(self, again: Results) -> bool:
         """Whether JAX handed over each foreign one, or the step wrote or held it."""
@@ -146,20 +148,36 @@ class Case:
         if recording is None or recording.surroundings.has_signalled:
             return True  # Those have been gone through, for NumPy's sake.
         explains, doubted = recording.surroundings.explains, self.new & self.unheld
-        # A result that used to be finite may have been spoiled by a number from Python.
         if any(
-            x.position in self.always_finite and not results.is_mask(x) for x in doubted
-        ) and not all(explains(x, was_finite=False) for x in self._infinite_numbers()):
+            follows(results.infinities[x], self._scaled_by_numpy()) for x in doubted
+        ):
+            return False
+        # A result that used to be finite may have been spoiled by a number from Python.
+        spoiled = (x.position for x in doubted if not results.is_mask(x))
+        if self.always_finite.intersection(spoiled) and self._stray_numbers():
             return False
         return bool(self._suspects(again)) or all(
             explains(results.floats[x.position], x.position in self.always_finite)
             for x in doubted & results.foreign
         )
 
-    def _infinite_numbers(self) -> list[Any]:
-        """Those that the step handed to JAX from Python or NumPy."""
+    def _stray_numbers(self) -> list[Any]:
+        """The infinite ones that the step handed to JAX, and didn't write or hold."""
+        if (recording := self.results.call.recording) is None:
+            return []
         numbers = (x for x in self._infinite_operands() if not isinstance(x, jax.Array))
-        return [x for x in numbers if np.ndim(x) == 0 and np.isinf(x)]
+        infinite = (x for x in numbers if np.ndim(x) == 0 and np.isinf(x))
+        return [x for x in infinite if not recording.surroundings.explains(x, False)]
+
+    def _scaled_by_numpy(self) -> Iterator[Entries]:
+        """The infinities of each NumPy argument that reached JAX only as `0.1 * x`."""
+        call = self.results.call
+        for x in (call.given[i] for i in call.infinite):
+            if isinstance(x, np.ndarray):
+                alike = [y for y in self._infinite_arrays() if y.shape == x.shape]
+                sizes = (abs(y).astype(float) for y in alike)
+                if alike and not any(np.allclose(y, abs(x), CAST_ERROR) for y in sizes):
+                    yield np.isinf(x)
 
     def _suspects(self, again: Results) -> list[Infinity]:
         return [x for x in again.infinities if x.position in self.results.suspects]
