@@ -129,9 +129,10 @@ def test_an_optimiser_with_apply_if_finite():
 
 def test_a_top_k_mask_costs_one_replay_and_leaves_the_objects_alone(monkeypatch):
     replays = []
-    monkeypatch.setattr(
-        _stop, "replayed", lambda *a, **k: replays.append(1) or replayed(*a, **k)
-    )
+    for module in _stop, _stop.objections:
+        monkeypatch.setattr(
+            module, "replayed", lambda *a, **k: replays.append(1) or replayed(*a, **k)
+        )
 
     @nnx.jit
     def sample(model, rngs):
