@@ -91,7 +91,7 @@ class Conditions:
         is_changed = any(self.project.assigns(*member) for member in self.members)
         return None if is_changed else holds
 
-    def answer(self, test: ast.expr, frame: Frame) -> Any:
+    def answer(self, test: Definition, frame: Frame) -> Any:
         """A setting such as `DEBUG = False` decides nothing: people change those."""
         questions = self.questions
         value = self.value(test, frame)
@@ -117,6 +117,8 @@ class Conditions:
                 return value(starred)
             case ast.Name(name) if not self.is_unbound(name, frame):
                 return self.value(frame.file.of(name), Frame(frame.file, {}))
+            case ast.Attribute(ast.Name("self" | "cls"), name):
+                return self.on_self(name, frame.file)
             case ast.Attribute(owner, name):
                 return self.attribute(value(owner), name)
             case ast.Tuple(items):
@@ -226,6 +228,14 @@ class Conditions:
                 raise ValueError
         self.members.append(Member(file.path, owner_name, name))
         return self.value(body.of(name), Frame(file, {}))
+
+    def on_self(self, name: str, file: Definitions) -> Any:
+        """Any class may be a subclass, so all that set the name have to agree."""
+        definition, *_ = file.on_self(name)
+        value = self.answer(definition, Frame(file, {}))
+        if self.project.overrides(file, name):
+            raise ValueError
+        return value
 
     def choice(self, chosen: Definition, frame: Frame) -> Any:
         """JAX's version may choose a setting, which then still decides nothing."""

@@ -13,7 +13,9 @@ from steadyjax._check.scopes import Scope
 
 # The statements that can be followed, to see which of a name's definitions is the last.
 STEPS = (ast.If, ast.Try, ast.Assign, ast.AnnAssign, ast.Import, ast.ImportFrom)
+METHODS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LEAVES = (ast.Name, ast.Constant)
+ON_SELF = "self:"  # `self.flag` is followed as if it were a variable, "self:flag".
 
 
 class Imported(NamedTuple):
@@ -63,7 +65,7 @@ class Definitions:
         start, end = candidates[0].position, candidates[-1].position + 1
         before, steps = self.block[:start], self.block[start:end]
         first = steps[0]
-        if isinstance(first, ast.FunctionDef) and len(steps) == 1:
+        if isinstance(first, ast.FunctionDef | ast.ClassDef) and len(steps) == 1:
             local = Definitions(self.path, first.body).of(name)
             is_local = local and not reads(before + self.block[end:], name)
             return local if is_local else None
@@ -73,8 +75,19 @@ class Definitions:
         calls = any(isinstance(node, ast.Call) for node in walk(steps))
         if reads(steps, name) or (calls and reads(before, name)):
             return None
+        if name.startswith(ON_SELF) and uses_self(steps):  # A method may read it.
+            return None
         is_overwritten = not isinstance(steps[-1], ast.If | ast.Try)
         return definitions[-1] if is_overwritten else Branches(name, steps)
+
+    def on_self(self, name: str) -> list[Definition]:
+        """What the file's classes give their instances under a name."""
+        found = [self.of(ON_SELF + name)] if ON_SELF + name in self.candidates else []
+        for position in {each.position for each in self.candidates.get(name, [])}:
+            for owner in walk([self.block[position]]):
+                if isinstance(owner, ast.ClassDef):
+                    found += class_attribute(owner, name, self.path)
+        return found
 
     def starred(self, name: str) -> Imported | None:
         """For a name that only the file's one `import *` can have bound."""
@@ -116,6 +129,22 @@ class Definitions:
         return scope
 
 
+def class_attribute(owner: ast.ClassDef, name: str, path: Path) -> list[Definition]:
+    """Its definition, in a list that is empty if the class's body has none."""
+    lines = [
+        line
+        for line in owner.body
+        if (line.name == name if isinstance(line, METHODS) else binds(line, name))
+    ]
+    is_field = any(  # As of a dataclass or a Flax module, which the caller can set.
+        isinstance(line, ast.AnnAssign) and "ClassVar" not in ast.dump(line.annotation)
+        for line in lines
+    )
+    if is_field and (owner.bases or owner.decorator_list):
+        return [None]
+    return [Definitions(path, lines).of(name)] if lines else []
+
+
 def is_same(first: Definition, second: Definition) -> bool:
     if isinstance(first, ast.AST) and isinstance(second, ast.AST):
         return type(first) is type(second) and ast.dump(first) == ast.dump(second)
@@ -148,6 +177,17 @@ def reads(block: list[ast.stmt], name: str) -> bool:
     return any(node.id == name and isinstance(node.ctx, ast.Load) for node in names)
 
 
+def uses_self(block: list[ast.stmt]) -> bool:
+    """Whether it does more with `self` than to set attributes."""
+    nodes = list(walk(block))
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    owners = {node.value for node in attributes if isinstance(node.ctx, ast.Store)}
+    return any(
+        isinstance(node, ast.Name) and node.id == "self" and node not in owners
+        for node in nodes
+    )
+
+
 def bindings(tree: ast.AST) -> Iterator[tuple[str, Definition]]:
     """Each name that is bound, with what defines it."""
     assigned: dict[ast.AST, ast.expr] = {}
@@ -155,6 +195,8 @@ def bindings(tree: ast.AST) -> Iterator[tuple[str, Definition]]:
         match node:
             case ast.Name(name, ast.Store()):
                 yield name, assigned.get(node)
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield ON_SELF + name, assigned.get(node)
             case ast.expr():  # Most nodes are, so this saves time.
                 pass
             case ast.Assign([ast.Tuple(targets)], value):

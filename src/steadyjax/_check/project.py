@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from steadyjax._check import sources
-from steadyjax._check.definitions import Definitions, Imported, walk
+from steadyjax._check.definitions import Definitions, Imported, is_same, walk
 from steadyjax._check.installed import is_jax
 from steadyjax._check.isolation import real
 from steadyjax._check.records import Code
@@ -61,6 +61,16 @@ class Project:
                 *module, last = imported.name.split(".")
                 if last == name and file_of(start.joinpath(*module)) == real(home):
                     yield file.block
+
+    def overrides(self, home: Definitions, attribute: str) -> bool:
+        """Whether any checked file may give an instance another value for it."""
+        first, *others = home.on_self(attribute)
+        paths = [path for path in self.files if sources.mentions(path, attribute)]
+        for path in paths:
+            if path != home.path and (cells := cells_of(path)):
+                others += Definitions.in_file(cells).on_self(attribute)
+        is_set = any(attribute in self.assigned_in(x) for x in (home.path, *paths))
+        return is_set or not all(is_same(first, other) for other in others)
 
     def _roots(self, importer: Path) -> set[Path]:
         """The folders that may be on `sys.path` when this file runs."""

@@ -138,6 +138,83 @@ def test_a_class_attribute_that_may_change(start):
     assert_undecided(start, "Compat.FLAG")
 
 
+def model(*members, head="class Model:"):
+    return "\n".join([head, *(textwrap.indent(each, "    ") for each in members), ""])
+
+
+def method(name, body):
+    return f"def {name}(self, wanted=True):\n{textwrap.indent(body, '    ')}"
+
+
+USE = method("use", BRANCHES.format("self.FLAG"))
+ON_SELF = SET_IN_IF.replace("FLAG", "self.FLAG")
+IN_INIT = method("__init__", f"self.FLAG = {NEW}")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        model(f"FLAG = {NEW}", USE),
+        model(f"FLAG: bool = {OLD}", USE),
+        model(SET_IN_IF, USE),
+        model(f"FLAG: typing.ClassVar = {OLD}", USE, head="class Model(dict):"),
+        model(f"FLAG = {NEW}", "@classmethod", USE.replace("self", "cls")),
+        model(IN_INIT, USE),
+        model(method("__init__", f"self.FLAG: bool = {OLD}"), USE),
+        model(method("__init__", ON_SELF), USE),
+        model(IN_INIT, head="class Base:") + model(USE, head="class Model(Base):"),
+        model(IN_INIT, head="class Other:") + model(IN_INIT, USE),
+        f"FLAG = {OLD}\n" + model(method("__init__", "self.FLAG = not FLAG"), USE),
+    ],
+)
+def test_a_flag_on_self(start):
+    write("copied.py", f"import jax\n{model(method('f', 'return self.FLAG'))}")
+    write("main.py", f"import jax, typing\n{start}Model().use()")
+    with pytest.raises(AttributeError) as error:
+        runpy.run_path("main.py")
+    assert reported() == [name for name in BOTH if name[4:] in str(error.value)]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        model(method("__init__", "self.FLAG = True"), USE),
+        model(method("__init__", f"self.FLAG = wanted and {NEW}"), USE),
+        model(method("__init__", ON_SELF.replace("\nif", "\nself.use()\nif")), USE),
+        model(IN_INIT, method("force", "self.FLAG = False"), USE),
+        model("FLAG = False", method("enable", f"self.FLAG = {NEW}"), USE),
+        model(f"FLAG: bool = {NEW}", USE, head="@dataclass\nclass Model:"),
+        model(f"FLAG: bool = {NEW}", USE, head="class Model(nn.Module):"),
+        f"FLAG = {NEW}\n" + model(USE, head="class Model(Base):"),
+    ],
+)
+def test_a_flag_on_self_that_jax_does_not_decide(start):
+    write("main.py", f"import jax\n{start}")
+    assert reported() == BOTH
+
+
+@pytest.mark.parametrize("member", [IN_INIT, f"FLAG = {NEW}", SET_IN_IF])
+@pytest.mark.parametrize(
+    "change",
+    [
+        model("FLAG = False", head="class Child(Parent):"),
+        model(method("__init__", "self.FLAG = False"), head="class Child(Parent):"),
+        model("@property", method("FLAG", "return 0"), head="class Child(Parent):"),
+        "load().FLAG = False",
+        "setattr(load(), 'FLAG', False)",
+    ],
+)
+def test_a_flag_on_self_that_is_overridden(member, change):
+    start = f"import jax\n{model(member, USE)}"
+    write("main.py", start)
+    assert reported() == ["jax.tree_map"]
+    write("main.py", start + change)
+    assert reported() == BOTH
+    write("main.py", start)
+    write("other.py", change)
+    assert reported() == BOTH
+
+
 COMPAT = f"""
 import jax
 from packaging import version
