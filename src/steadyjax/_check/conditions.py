@@ -8,6 +8,7 @@ import ast
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from steadyjax._check.scopes import Scope, split_attributes
 
 MAX_STEPS = 200  # For one test, since definitions and imports may go round in a circle.
 UNKNOWN = (ValueError, TypeError, LookupError, AttributeError, ImportError, OSError)
+KEEPS_RESULT = re.compile("cache|^(property|staticmethod|classmethod)$")  # Decorators.
 COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -78,20 +80,22 @@ class Conditions:
         self.steps = 0
         self.questions = 0  # How often the installed JAX has been asked.
         self.members: list[Member] = []
+        self.instance_members: list[tuple[Path, str]] = []
 
     def holds(self, test: ast.expr, scope: Scope) -> bool | None:
         """None, unless the installed JAX decides the test."""
         self.scope = scope
         self.steps = 0
-        self.members = []
+        self.members, self.instance_members = [], []
         try:
             holds = bool(self.answer(test, Frame(self.file, {})))
         except UNKNOWN:
             return None
         is_changed = any(self.project.assigns(*member) for member in self.members)
+        is_changed |= any(self.project.overrides(*x) for x in self.instance_members)
         return None if is_changed else holds
 
-    def answer(self, test: Definition, frame: Frame) -> Any:
+    def answer(self, test: ast.expr, frame: Frame) -> Any:
         """A setting such as `DEBUG = False` decides nothing: people change those."""
         questions = self.questions
         value = self.value(test, frame)
@@ -125,6 +129,12 @@ class Conditions:
                 return tuple(map(value, items))
             case ast.List(items):
                 return list(map(value, items))
+            # Only a table of comparisons, since one of settings may be changed.
+            case ast.Dict(keys, entries) if all(
+                self.dotted_name(each, frame).startswith("operator.")
+                for each in entries
+            ):
+                return dict(zip(map(value, keys), map(value, entries), strict=True))
             case ast.Subscript(items, index):
                 return value(items)[value(index)]
             case ast.Slice(start, stop, step):
@@ -230,12 +240,14 @@ class Conditions:
         return self.value(body.of(name), Frame(file, {}))
 
     def on_self(self, name: str, file: Definitions) -> Any:
-        """Any class may be a subclass, so all that set the name have to agree."""
         definition, *_ = file.on_self(name)
-        value = self.answer(definition, Frame(file, {}))
-        if self.project.overrides(file, name):
-            raise ValueError
-        return value
+        self.instance_members.append((file.path, name))
+        if not isinstance(definition, ast.FunctionDef):
+            return self.value(definition, Frame(file, {}))
+        decorators = " ".join(map(ast.unparse, definition.decorator_list))
+        instance = () if "staticmethod" in decorators else (None,)
+        method = functools.partial(self.call, definition, file, *instance)
+        return method() if "property" in decorators else method
 
     def choice(self, chosen: Definition, frame: Frame) -> Any:
         """JAX's version may choose a setting, which then still decides nothing."""
@@ -279,7 +291,7 @@ class Conditions:
                 self.questions += 1
                 return attempts.error_of_import(statement)
             case (
-                ast.Assign([ast.Name()], value)
+                ast.Assign([ast.Name() | ast.Attribute(ast.Name("self"))], value)
                 | ast.Expr(value)
                 | ast.Return(ast.expr() as value)
             ):
@@ -309,7 +321,7 @@ class Conditions:
 
     def call(self, helper: ast.FunctionDef, file: Definitions, *values: object) -> Any:
         """The result of a function that only assigns, asks about JAX and returns."""
-        if any("cache" not in ast.unparse(d) for d in helper.decorator_list):
+        if not all(KEEPS_RESULT.search(ast.unparse(d)) for d in helper.decorator_list):
             raise ValueError
         parameters = [parameter.arg for parameter in helper.args.args]
         if helper.args.vararg:

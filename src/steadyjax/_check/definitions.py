@@ -83,10 +83,8 @@ class Definitions:
     def on_self(self, name: str) -> list[Definition]:
         """What the file's classes give their instances under a name."""
         found = [self.of(ON_SELF + name)] if ON_SELF + name in self.candidates else []
-        for position in {each.position for each in self.candidates.get(name, [])}:
-            for owner in walk([self.block[position]]):
-                if isinstance(owner, ast.ClassDef):
-                    found += class_attribute(owner, name, self.path)
+        for owner in self.classes if name in self.candidates else ():
+            found += class_attribute(owner, name, self.path)
         return found
 
     def starred(self, name: str) -> Imported | None:
@@ -95,6 +93,11 @@ class Definitions:
             return None
         (star,) = self.stars
         return star._replace(name=star.name.removesuffix("*") + name)
+
+    @functools.cached_property
+    def classes(self) -> list[ast.ClassDef]:
+        found = (d for candidates in self.candidates.values() for _, d in candidates)
+        return [each for each in found if isinstance(each, ast.ClassDef)]
 
     @functools.cached_property
     def stars(self) -> list[Imported]:
@@ -182,10 +185,8 @@ def uses_self(block: list[ast.stmt]) -> bool:
     nodes = list(walk(block))
     attributes = (node for node in nodes if isinstance(node, ast.Attribute))
     owners = {node.value for node in attributes if isinstance(node.ctx, ast.Store)}
-    return any(
-        isinstance(node, ast.Name) and node.id == "self" and node not in owners
-        for node in nodes
-    )
+    names = (node for node in nodes if isinstance(node, ast.Name))
+    return any(node.id in ("self", "cls") and node not in owners for node in names)
 
 
 def bindings(tree: ast.AST) -> Iterator[tuple[str, Definition]]:
@@ -195,7 +196,7 @@ def bindings(tree: ast.AST) -> Iterator[tuple[str, Definition]]:
         match node:
             case ast.Name(name, ast.Store()):
                 yield name, assigned.get(node)
-            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+            case ast.Attribute(ast.Name("self" | "cls"), name, ast.Store()):
                 yield ON_SELF + name, assigned.get(node)
             case ast.expr():  # Most nodes are, so this saves time.
                 pass

@@ -244,6 +244,10 @@ def stops(block: list[ast.stmt]) -> bool:
     return any(isinstance(s, ast.Raise) or called(s) in EXITS for s in block[-1:])
 
 
+def skips_the_test(block: list[ast.stmt]) -> bool:
+    return any(called(s) in ("pytest.skip", "self.skipTest") for s in block[-1:])
+
+
 def error_raised(stop: ast.stmt) -> type[BaseException]:
     """The built-in exception that a `raise` or an exit comes to."""
     match stop:

@@ -14,6 +14,7 @@ from steadyjax._check.isolation import real
 from steadyjax._check.records import Code
 
 MAX_PARSED = 64  # Syntax trees are large.
+ANY = "*"
 
 
 class Project:
@@ -26,6 +27,7 @@ class Project:
         self.definitions = functools.lru_cache(MAX_PARSED)(definitions_in)
         self.assigned_in = functools.cache(assigned_in)
         self.assigns = functools.cache(self._assigns)
+        self.overrides = functools.cache(self._overrides)
 
     def start_of(self, imported: Imported, importer: Path) -> Path | None:
         """The folder that the import's name starts from, unless that is in doubt."""
@@ -62,16 +64,6 @@ class Project:
                 if last == name and file_of(start.joinpath(*module)) == real(home):
                     yield file.block
 
-    def overrides(self, home: Definitions, attribute: str) -> bool:
-        """Whether any checked file may give an instance another value for it."""
-        first, *others = home.on_self(attribute)
-        paths = [path for path in self.files if sources.mentions(path, attribute)]
-        for path in paths:
-            if path != home.path and (cells := cells_of(path)):
-                others += Definitions.in_file(cells).on_self(attribute)
-        is_set = any(attribute in self.assigned_in(x) for x in (home.path, *paths))
-        return is_set or not all(is_same(first, other) for other in others)
-
     def _roots(self, importer: Path) -> set[Path]:
         """The folders that may be on `sys.path` when this file runs."""
         roots = {real(importer).parent}
@@ -89,7 +81,18 @@ class Project:
             for path in self.files
             if sources.mentions(path, attribute) and sources.mentions(path, owner)
         )
-        return any(attribute in self.assigned_in(path) for path in (home, *near))
+        targets = {("cls", attribute), (ANY, attribute)}
+        return any(targets & self.assigned_in(path) for path in (home, *near))
+
+    def _overrides(self, home: Path, attribute: str) -> bool:
+        """Whether `self.attribute` may have another value. Any class may inherit it."""
+        paths = {home, *(x for x in self.files if sources.mentions(x, attribute))}
+        files = map(Definitions.in_file, filter(None, map(cells_of, paths)))
+        first, *others = (each for file in files for each in file.on_self(attribute))
+        if not all(is_same(first, other) for other in others):
+            return True
+        targets = {(ANY, attribute), ("self", ANY)}
+        return any(targets & self.assigned_in(path) for path in paths)
 
 
 def file_of(module: Path) -> Path | None:
@@ -111,18 +114,29 @@ def definitions_in(module: Path) -> Definitions | None:
     return Definitions.in_file(cells) if cells else None
 
 
-def assigned_in(path: Path) -> set[str]:
-    """The attributes that a file sets on what may be a module or a class."""
-    names = set()
+def assigned_in(path: Path) -> set[tuple[str, str]]:
+    """The attributes that a file sets, each after its owner: `self`, `cls` or `ANY`."""
+    targets: set[tuple[str, str]] = set()
     for node in walk([each for cell in cells_of(path) for each in cell.statements]):
         match node:
-            case ast.Attribute(ast.Name("self")):
-                pass
+            case ast.Attribute(ast.Name("self" | "cls" as owner), name, ast.Store()):
+                targets.add((owner, name))
             case ast.Attribute(_, name, ast.Store()):
-                names.add(name)
-            case ast.Call(
-                ast.Name("setattr") | ast.Attribute(attr="setattr" | "object"),
-                [_, ast.Constant(str(name)), *_],
+                targets.add((ANY, name))
+            case ast.Call(function, [_, ast.Constant(str(name)), *_]) if sets(function):
+                targets.add((ANY, name))
+            case ast.Call(function, [ast.Name("self"), *_]) if sets(function):
+                targets.add(("self", ANY))
+            case ast.Attribute(ast.Name("self"), "__dict__") | ast.Call(
+                ast.Name("vars"), [ast.Name("self")]
             ):
-                names.add(name)
-    return names
+                targets.add(("self", ANY))
+    return targets
+
+
+def sets(function: ast.expr) -> bool:
+    """Whether it is `setattr`, `mock.patch.object` or the like."""
+    match function:
+        case ast.Name(name) | ast.Attribute(attr=name):
+            return name in ("setattr", "__setattr__", "object")
+    return False

@@ -1,8 +1,9 @@
 """Follow a program's statements in order, through its branches and definitions."""
 
 import ast
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from steadyjax._check import guards
 from steadyjax._check.attempts import imports_another_library, imports_only_jax
@@ -16,6 +17,7 @@ from steadyjax._check.scopes import OTHER, Bindings, Meanings
 from steadyjax._check.sources import MAX_DEPTH
 
 FRAMES_PER_LEVEL = 5
+SKIPS_WHEN = {"skipif": True, "skipIf": True, "skipUnless": False}
 
 
 class RefusalError(Exception):
@@ -72,6 +74,8 @@ class StatementReader(ImportReader):
                     self.read(node.test)
                     branch = node.body if holds else node.orelse
                     if self.read_block(branch) or guards.leaves(branch):
+                        return True
+                    if guards.skips_the_test(branch):
                         return True
                     if guards.stops(branch):
                         self.refuse(branch[-1])
@@ -159,16 +163,31 @@ class StatementReader(ImportReader):
         for parameter in parameters_of(node):
             self.read_annotation(parameter.annotation)
         self.read_annotation(node.returns)
-        self.define(node)
+        with self.unless_skipped(node.decorator_list):
+            self.define(node)
         self.scope.bind(node.name, OTHER)
 
     read_AsyncFunctionDef = read_FunctionDef
 
     def read_ClassDef(self, node: ast.ClassDef) -> None:
         self.read_all([*node.decorator_list, *node.bases, *node.keywords])
-        with self.inside("class"):
+        with self.unless_skipped(node.decorator_list), self.inside("class"):
             self.read_block(node.body)
         self.scope.bind(node.name, OTHER)
+
+    @contextlib.contextmanager
+    def unless_skipped(self, decorators: list[ast.expr]) -> Iterator[None]:
+        """Leave unread the functions defined in this, if they are skipped tests."""
+        count = len(self.postponed)
+        yield
+        if any(map(self.skips, decorators)):
+            del self.postponed[count:]
+
+    def skips(self, decorator: ast.expr) -> bool:
+        match decorator:
+            case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [test, *_]):
+                return name in SKIPS_WHEN and self.holds(test) is SKIPS_WHEN[name]
+        return False
 
     def read_MatchAs(
         self, node: ast.MatchAs | ast.MatchStar | ast.MatchMapping

@@ -40,6 +40,9 @@ DECIDED = [
     ),
     f"def new():\n    if {OLD}:\n        return False\n    return True\nFLAG = new()",
     "import operator\nFLAG = operator.lt(jax.__version_info__, (0, 5))",
+    "import operator\nSIGNS = {'<': operator.lt, '>=': operator.ge}\n"
+    "def is_jax(sign, bound): return SIGNS[sign](jax.__version_info__, bound)\n"
+    "FLAG = is_jax('>=', (0, 5))",
     "import re\nFLAG = int(re.findall('[0-9]+', jax.__version__)[1]) > 4",
 ]
 UNDECIDED = [
@@ -47,6 +50,7 @@ UNDECIDED = [
     f"DEBUG = False\nif {NEW}: FLAG = DEBUG\nelse: FLAG = True",
     f"{SET_IN_IF}if sys.argv: FLAG = False",
     f"{SET_IN_IF}FLAG = False",
+    f"OPTIONS = {{'new': {NEW}}}\nOPTIONS.update(load())\nFLAG = OPTIONS['new']",
     f"{SET_IN_IF}FLAG &= wanted()",
     f"{SET_IN_IF}for FLAG in flags: pass",
     f"{SET_IN_IF}from settings import *",
@@ -148,6 +152,8 @@ def method(name, body):
 
 USE = method("use", BRANCHES.format("self.FLAG"))
 ON_SELF = SET_IN_IF.replace("FLAG", "self.FLAG")
+CALL = USE.replace("FLAG", "FLAG()")
+IN_TRY = TRY.format("import {}", "ImportError").replace("FLAG", "self.FLAG")
 IN_INIT = method("__init__", f"self.FLAG = {NEW}")
 
 
@@ -160,6 +166,12 @@ IN_INIT = method("__init__", f"self.FLAG = {NEW}")
         model(f"FLAG: typing.ClassVar = {OLD}", USE, head="class Model(dict):"),
         model(f"FLAG = {NEW}", "@classmethod", USE.replace("self", "cls")),
         model(IN_INIT, USE),
+        model("@classmethod", IN_INIT.replace("self", "cls"), USE),
+        model(method("__init__", IN_TRY.format("jax.extend")), USE),
+        model(method("__init__", IN_TRY.format("jax.api")), USE),
+        model("@property", f"def FLAG(self): return {OLD}", USE),
+        model("@staticmethod", f"def FLAG(): return {NEW}", CALL),
+        model(f"def FLAG(self): return {OLD}", CALL),
         model(method("__init__", f"self.FLAG: bool = {OLD}"), USE),
         model(method("__init__", ON_SELF), USE),
         model(IN_INIT, head="class Base:") + model(USE, head="class Model(Base):"),
@@ -182,6 +194,15 @@ def test_a_flag_on_self(start):
         model(method("__init__", f"self.FLAG = wanted and {NEW}"), USE),
         model(method("__init__", ON_SELF.replace("\nif", "\nself.use()\nif")), USE),
         model(IN_INIT, method("force", "self.FLAG = False"), USE),
+        model(IN_INIT, method("set", "self.__dict__.update(wanted)"), USE),
+        model(IN_INIT, method("set", "vars(self).update(wanted)"), USE),
+        model(IN_INIT, method("set", "setattr(self, wanted, False)"), USE),
+        model(IN_INIT, method("set", "object.__setattr__(self, 'FLAG', 0)"), USE),
+        model(f"FLAG = {NEW}", "def set(cls): cls.FLAG = False", USE),
+        model(f"def FLAG(self): return not hasattr(self, 'old') and {NEW}", CALL),
+        model(f"def FLAG(self): return getattr(self, 'new', {NEW})", CALL),
+        model(f"def FLAG(self): return not self and {NEW}", CALL),
+        model("@configurable", f"def FLAG(self): return {NEW}", CALL),
         model("FLAG = False", method("enable", f"self.FLAG = {NEW}"), USE),
         model(f"FLAG: bool = {NEW}", USE, head="@dataclass\nclass Model:"),
         model(f"FLAG: bool = {NEW}", USE, head="class Model(nn.Module):"),
@@ -213,6 +234,24 @@ def test_a_flag_on_self_that_is_overridden(member, change):
     write("main.py", start)
     write("other.py", change)
     assert reported() == BOTH
+
+
+@pytest.mark.parametrize(
+    "skipped",
+    [
+        "@pytest.mark.skipif({}, reason='')\ndef test(): jax.tree_map",
+        "@pytest.mark.skipif({}, reason='')\nclass T:\n    def test(_): jax.tree_map",
+        "@unittest.skipIf({}, '')\ndef test(): jax.tree_map",
+        "@unittest.skipUnless(not ({}), '')\ndef test(): jax.tree_map",
+        "def test():\n    if {}: pytest.skip()\n    jax.tree_map",
+        "def test(self):\n    if {}: self.skipTest('')\n    jax.tree_map",
+    ],
+)
+@pytest.mark.parametrize("when", [NEW, OLD, "sys.argv"])
+def test_a_test_that_this_jax_skips(skipped, when):
+    code = f"import jax\n{skipped.format(when)}\ndef test_other(): jax.tree_leaves"
+    write("main.py", code)
+    assert reported() == (["jax.tree_leaves"] if when == NEW else BOTH)
 
 
 COMPAT = f"""
