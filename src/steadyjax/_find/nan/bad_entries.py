@@ -118,6 +118,8 @@ class Computed(Step):
     operands: Sequence[Any] | None = None  # Kept only where the fault may be new.
     huge: Huge | None = None
     chosen_by: Comparison | None = None
+    # For the log(0) in a logsumexp, the -inf maxima of the rows that had nothing else.
+    empty_rows: Entries | None = None
 
     @property
     def name(self) -> str:

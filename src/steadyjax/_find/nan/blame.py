@@ -69,6 +69,14 @@ class Lead:
     became_nan: Entries | None = None
     fate: Fate = Fate()
 
+    def passes_on(self, entries: Entries) -> bool:
+        """Whether these are infinities that reach the results as a mask would."""
+        if entries.include(NAN) or self.became_nan:
+            return False
+        # A masked log-probability that is returned as a loss is no longer a mask.
+        is_negated = self.fate.ends_positive and not entries.include(PLUS_INF)
+        return not (self.fate.is_used or is_negated)
+
     def onwards(self) -> Iterator["Lead"]:
         lead: Lead | str = self
         while isinstance(lead, Lead):
@@ -95,12 +103,7 @@ class Source:
     @property
     def is_meant(self) -> bool:
         """Whether it is a given infinity that is only passed on, or stays a mask."""
-        lead, entries = self.lead, self.entries
-        if not isinstance(lead.step, Given) or entries.include(NAN) or lead.became_nan:
-            return False
-        # A masked log-probability that is returned as a loss is no longer a mask.
-        is_negated = lead.fate.ends_positive and not entries.include(PLUS_INF)
-        return not (lead.fate.is_used or is_negated)
+        return isinstance(self.lead.step, Given) and self.lead.passes_on(self.entries)
 
     @property
     def nan_maker(self) -> Step | None:
@@ -130,6 +133,9 @@ def sources(
                 search.through_skipped(step, lead)
             case Decided() as step:
                 search.through_decision(step, lead)
+            # The logsumexp of a masked row is a mask too.
+            case Computed(empty_rows=Entries() as rows) if lead.passes_on(rows):
+                search.follow(rows.bad, rows.mask, lead, None, lead.fate)
             case Computed() as step:
                 search.through_operation(step, lead)
         lead.outputs = {}

@@ -8,6 +8,7 @@ import numpy as np
 from steadyjax._find.nan import clues, decisions, flags
 from steadyjax._find.nan.bad_entries import (
     INFINITE,
+    MINUS_INF,
     NAN,
     PLUS_INF,
     BadEntries,
@@ -17,7 +18,7 @@ from steadyjax._find.nan.bad_entries import (
 )
 from steadyjax._find.nan.lineage import Lineage, descended
 from steadyjax._find.nan.links import Axes, Links, Selection, union
-from steadyjax._find.nan.marks import Applied, Flag, Marked, Marks, marked
+from steadyjax._find.nan.marks import Applied, Flag, Marked, Marks, marked, marks_of
 from steadyjax._find.nan.shortcut import is_spoiled
 from steadyjax._find.nan.swallowing import looked_for, swallowed_by
 from steadyjax._find.trace.places import Place
@@ -30,8 +31,15 @@ class Recorder:
         self.replaced: dict[Place, BadEntries] = {}  # The first flag used at each.
         # Where a bad value has decided something, and whether it was NaN.
         self.deciders: set[tuple[Place, bool]] = set()
+        self.last_max: BadEntries | None = None
 
     def results(self, applied: Applied) -> list[Marked]:
+        results = self._results(applied)
+        if applied.equation.name == "reduce_max":
+            self.last_max = marks_of(results[0]).bad
+        return results
+
+    def _results(self, applied: Applied) -> list[Marked]:
         is_plain = all(size < clues.HUGE for size in applied.sizes)
         is_marked = any(map(any, applied.marks))
         if is_plain and not (is_marked or has(applied.equation.name, Trait.DECIDES)):
@@ -41,7 +49,8 @@ class Recorder:
             decided, raised = self._tested(applied)
         else:
             decided, raised = self._decided(applied), flags.passed_on(applied)
-        parts = zip(_bad(applied), decided, raised, *_clues(applied), strict=True)
+        bad = _bad(applied, self.last_max)
+        parts = zip(bad, decided, raised, *_clues(applied), strict=True)
         return list(map(marked, applied.results, map(Marks._make, parts)))
 
     def _tested(
@@ -79,14 +88,25 @@ class Recorder:
         return flag.entries
 
 
-def _bad(applied: Applied) -> list[BadEntries | None]:
+def _bad(applied: Applied, last_max: BadEntries | None) -> list[BadEntries | None]:
     """The record of each result's NaNs and infinities."""
     if all(kinds is None for kinds in applied.kinds):
         return [None] * len(applied.results)
     is_selection = isinstance(applied.links, Selection)
     step, lineage = _selected(applied) if is_selection else _computed(applied)
+    if last_max and step.name in ("log", "log1p"):
+        step = replace(step, empty_rows=_empty_rows(applied, last_max))
     outputs = enumerate(zip(applied.results, applied.kinds, strict=True))
     return [bad_entries(y, kinds, step, i, lineage) for i, (y, kinds) in outputs]
+
+
+def _empty_rows(log: Applied, row_max: BadEntries) -> Entries | None:
+    """Those of a logsumexp, if they account for every bad entry of its log."""
+    assert isinstance(row_max.step, Computed)
+    if row_max.step.place.numerical_call != log.equation.place.numerical_call:
+        return None
+    empty, (logs,) = row_max.of_kinds([MINUS_INF]), log.results
+    return empty if empty and empty.count == (~np.isfinite(logs)).sum() else None
 
 
 def _computed(applied: Applied) -> tuple[Computed, Lineage]:
