@@ -1,6 +1,8 @@
 """What earlier calls show: which results are the state, and whether a step moved it."""
 
 import weakref
+from collections import defaultdict
+from collections.abc import Hashable
 
 import jax
 
@@ -18,12 +20,13 @@ class History:
     def __init__(self) -> None:
         self.results: dict[int, weakref.ref[jax.Array]] = {}
         self.totals: dict[int, float] = {}
-        self.moving: set[int] = set()  # The results that have been seen to change.
+        # The results that have been seen to change, in calls of each mode.
+        self.moving: dict[Hashable, set[int]] = defaultdict(set)
         self.ever_infinite: set[int] = set()
         self.skips = 0  # In a row.
 
     def record(self, results: Results, is_skipped: bool) -> None:
-        self.moving |= self._changed(results)
+        self.moving[_mode(results.call)] |= self._changed(results)
         self.ever_infinite |= {each.position for each in results.infinities}
         self.totals = results.totals
         self.results = {
@@ -57,7 +60,8 @@ class History:
         if guards.skipped(old_guards, results.guards):
             return True
         state = self.state(results)
-        stood_still = state & self.moving and not state & self._changed(results)
+        moving = self.moving[_mode(results.call)]
+        stood_still = state & moving and not state & self._changed(results)
         return self.skips + 1 < PATIENCE and (
             bool(stood_still) or _hidden_guard_skipped(results.call)
         )
@@ -68,6 +72,16 @@ class History:
             for position, total in results.totals.items()
             if total != self.totals.get(position, total)
         }
+
+
+def _mode(call: Call) -> Hashable:
+    """Its flags, such as `train=False` or "eval", with which it may move no weights."""
+    named = *enumerate(call.arguments.args), *call.arguments.kwargs.items()
+    return frozenset(
+        (name, x)
+        for name, x in named
+        if isinstance(x, bool) or (isinstance(x, str) and x.isidentifier())
+    )
 
 
 def _hidden_guard_skipped(call: Call) -> bool:

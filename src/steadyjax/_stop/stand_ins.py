@@ -27,6 +27,12 @@ HUGE = 2.0**100
 HUGE_FLOAT16 = 2.0**13
 MOST_PROGRAMS = 100  # An argument that can't be traced may be new on each call.
 EXTREMES = {"min": jnp.less, "max": jnp.greater}
+# These may pick a stand-in and drop an infinity, where the real step had a tie.
+PICKS = {
+    *("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"),
+    *("cummax", "cummin", "scatter-max", "scatter-min"),
+    *("sort", "top_k", "approx_top_k", "gather", "dynamic_slice"),
+}
 
 
 class Rerun(NamedTuple):
@@ -155,6 +161,19 @@ def _extreme(prefers: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
     return jnp.where(jnp.isfinite(x + y), jnp.where(prefers(x, y), x, y), x + y)
 
 
+def _picked(eqn: Any, huge: float, *operands: Any) -> Any:
+    """A stand-in that is picked from among infinities counts as one of them."""
+    results = eqn.primitive.bind(*operands, **eqn.params)
+    is_tie = jnp.array([jnp.isinf(x).any() for x in operands]).any()
+
+    def exposed(y: Any) -> Any:
+        if not is_float(y):
+            return y
+        return jnp.where(is_tie & (abs(y) > huge**0.5), y * jnp.inf, y)
+
+    return jax.tree.map(exposed, results)
+
+
 def _with_stand_ins(traced: Any, huge: float) -> Any:
     """With no infinite constant, and no print."""
 
@@ -171,6 +190,8 @@ def _with_stand_ins(traced: Any, huge: float) -> Any:
         if eqn.primitive.name in EXTREMES and is_inexact(types[0].dtype):
             prefers = EXTREMES[eqn.primitive.name]
             return internals.as_call_of(eqn, partial(_extreme, prefers))
+        if eqn.primitive.name in PICKS and is_inexact(types[0].dtype):
+            return internals.as_call_of(eqn, partial(_picked, eqn, huge))
         return eqn
 
     return internals.rewritten(traced, equation, constant)
