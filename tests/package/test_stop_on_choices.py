@@ -1,5 +1,7 @@
 """stop_on_nan, where a step picks among masked scores, or doesn't always train."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,8 @@ PICKS = {
     "sort": lambda x: -jnp.sort(-x)[:, :2],
     "argsort": lambda x: jnp.take_along_axis(x, jnp.argsort(-x)[:, :2], 1),
     "argmax": lambda x: jnp.stack([row[row.argmax()] for row in x]),
+    "segment_max": lambda x: jax.ops.segment_max(x.ravel(), np.arange(6) // 3, 3),
+    "cumlogsumexp": lambda x: lax.cumlogsumexp(x, 1),
     "logsumexp": lambda x: jax.nn.logsumexp(x, -1),
 }
 
@@ -23,19 +27,34 @@ PICKS = {
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "plain"])
 @pytest.mark.parametrize("name", PICKS)
-def test_a_beam_that_dies_is_seen_among_masked_ones(name, wrap, dtype):
+def test_a_beam_that_dies_is_seen_among_masked_ones(name, wrap, dtype, replays):
     def extend(scores, p):
         return PICKS[name](scores + jnp.log(p))  # guilty
 
     scores = jnp.full((2, 3), -jnp.inf, dtype).at[0, 0].set(0)
     p = jnp.full((2, 3), 0.5, dtype)
     step = stop_on_nan(wrap(extend))
-    for healthy in scores, scores[::-1]:
+    for healthy in scores, jnp.full_like(scores, -jnp.inf), scores[::-1]:
         assert np.isneginf(step(healthy, p)).any()
+    assert len(replays) <= 1
     assert not find_nan(extend)(scores, p.at[0, 0].set(0)).ok
     with pytest.raises(NanError) as caught:
         step(scores, p.at[0, 0].set(0))
     assert caught.value.report.causes[0].source.endswith("# guilty")
+
+
+def test_a_mask_that_stand_ins_cannot_follow_is_not_known_by_its_entries():
+    @stop_on_nan
+    @jax.jit
+    def step(p, count):
+        scores = jnp.where(np.arange(4) < count, jnp.log(p), -jnp.inf)
+        return lax.top_k(scores / 1e20, 4)[0]
+
+    p = jnp.full(4, 0.5)
+    for count in 2, 3, 2:
+        step(p, count)
+    with pytest.raises(NanError):
+        step(p.at[0].set(0), 3)
 
 
 def descend(w, x, mode):
@@ -65,3 +84,54 @@ def test_a_guard_may_skip_between_evaluations():
         w, _ = step(w, jnp.full(3, 2.0), mode, f"{number}.npy")
     new, value = step(w, -jnp.ones(3), True, "3.npy")
     assert new is w and np.isnan(value)
+
+
+@pytest.mark.parametrize("bad", [-1.0, 0.0], ids=["nan", "inf"])
+def test_an_evaluation_that_an_array_asks_for_is_not_a_skipped_step(bad):
+    @stop_on_nan
+    @jax.jit
+    def step(w, x, count):
+        new, value = descend(w, x, True)
+        return jnp.where(count % 3 < 2, new, w), value
+
+    w = jnp.ones(3)
+    with pytest.raises(NanError) as caught:
+        for count in range(9):
+            w, _ = step(w, jnp.full(3, bad if count == 5 else 2.0), jnp.int32(count))
+    assert caught.value.number == 5
+
+
+@pytest.mark.parametrize("bad", [-1.0, 0.0], ids=["nan", "inf"])
+@pytest.mark.parametrize("first_bad", [0, 1, 3])
+@pytest.mark.parametrize("wrap", [partial(jax.jit, donate_argnums=0), lambda f: f])
+def test_a_guard_may_skip_early_and_beside_an_average(wrap, first_bad, bad, replays):
+    def guarded(state, x):
+        w, average = state
+        new, value = descend(w, x, True)
+        w = jnp.where(jnp.isfinite(value), new, w)
+        return (w, 0.9 * average + 0.1 * w), value
+
+    def run(step):
+        state = jnp.full(3, 9.0), jnp.zeros(3)
+        for number in range(8):
+            is_bad = number in (first_bad, 5, 6)
+            state, _ = step(state, jnp.full(3, bad if is_bad else 2.0))
+        return state
+
+    np.testing.assert_array_equal(run(stop_on_nan(wrap(guarded))), run(wrap(guarded)))
+    assert len(replays) == 1
+
+
+def test_a_guard_that_keeps_only_part_of_the_state_stops_the_run():
+    @stop_on_nan
+    @jax.jit
+    def step(w, average, x):
+        new, value = descend(w, x, True)
+        return jnp.where(jnp.isfinite(value), new, w), average + new, value
+
+    for healthy in 0, 2:
+        state = jnp.ones(3), jnp.zeros(3)
+        with pytest.raises(NanError) as caught:
+            for x in [2.0] * healthy + [-1.0, 2.0]:
+                *state, _ = step(*state, jnp.full(3, x))
+        assert caught.value.inputs[-1][0] == -1

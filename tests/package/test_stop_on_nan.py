@@ -19,7 +19,6 @@ from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
 from steadyjax import LossScale, NanError, _stop, find_nan, stop_on_nan
-from steadyjax._stop.replay import replayed
 from tests.package.devices import two_devices
 
 GOOD = np.ones((2, 4), np.float32)
@@ -65,16 +64,6 @@ def assert_same(got, want):
 def assert_blames_the_line(error):
     assert error.report.causes[0].source.endswith("# guilty")
     assert str(error.report) in str(error) and f"Call {error.number} " in str(error)
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    seen = []
-    for module in _stop, _stop.objections:
-        monkeypatch.setattr(
-            module, "replayed", lambda *a, **k: seen.append(1) or replayed(*a, **k)
-        )
-    return seen
 
 
 @pytest.mark.parametrize("healthy", [0, 3])

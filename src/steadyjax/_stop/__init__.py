@@ -5,7 +5,7 @@ a pure compiled function leaves a `recording`, through `dispatch`, `callbacks` a
 `numpy_signals`. After the call, one sum of each result shows if any is bad.
 `infinities` knows those that are meant, with the help of `stand_ins`, and `history` and
 `guards` know a step that was skipped. Anything else gets a `replay` in `find_nan`,
-after which `objections` decides about a new infinity.
+which may show a guard of the user's own. `objections` decides about a new infinity.
 """
 
 import functools
@@ -154,13 +154,15 @@ class WatchedStep(Wrapper):
 
         new = self._meant.unexplained(results)
         is_skipped = bool(results.nans or new) and self._history.was_skipped(results)
+        if not is_skipped and (objection := self._objection(new, results)) is not None:
+            is_skipped = self._history.shows_a_skip(objection, results)
+            if not is_skipped:
+                first_seen = new.difference(self._meant.cleared) or new
+                named = None if results.nans else first_seen
+                self._stop(results, objection, infinities=named)
         if is_skipped:
             self._require_clean(results, self._history.state(results))
             self._skipped = results
-        elif results.nans:
-            self._stop(results, replayed(call, results))
-        elif new:
-            self._require_meant(new, results)
         self._history.record(results, is_skipped)
 
     def _require_clean(self, skipped: Results, state: set[int]) -> None:
@@ -171,18 +173,25 @@ class WatchedStep(Wrapper):
         if state & skipped.nans or new != self._meant.stand_ins.given(new, skipped):
             self._stop(skipped, replayed(skipped.call, skipped))
 
-    def _require_meant(self, new: set[Infinity], results: Results) -> None:
+    def _objection(
+        self, new: set[Infinity], results: Results
+    ) -> NanReport | str | None:
+        """None if there is no NaN, and each new infinity is meant."""
+        if results.nans:
+            return replayed(results.call, results)
+        if not new:
+            return None
         given = self._meant.stand_ins.given(new, results)
         unheld = self._not_in_arguments(results)
         case = Case(results, new, given, unheld, self._history.always_finite())
         if case.needs_a_replay:
             if (objection := case.objection()) is not None:
-                first_seen = new.difference(self._meant.cleared)
-                self._stop(results, objection, infinities=first_seen or new)
+                return objection
             if next(self._replays) == MANY_REPLAYS:
                 advice = SLOW.format(count=MANY_REPLAYS, name=results.names(new)[0])
                 warnings.warn(advice, stacklevel=4)
         self._meant.learn(new, given, results)
+        return None
 
     def _not_in_arguments(self, results: Results) -> set[Infinity]:
         return not_in_arguments(results, self._history.losses(results))

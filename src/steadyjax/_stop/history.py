@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 import jax
+import numpy as np
 
+from steadyjax._find.nan.report import NanReport
 from steadyjax._find.trace.leak_guard import in_reach
 from steadyjax._stop import arrays, guards
 from steadyjax._stop.call import Call, Results
@@ -20,13 +22,15 @@ class History:
     def __init__(self) -> None:
         self.results: dict[int, weakref.ref[jax.Array]] = {}
         self.totals: dict[int, float] = {}
-        # The results that have been seen to change, in calls of each mode.
+        # The results that have been seen to change, in calls with the same flags.
         self.moving: dict[Hashable, set[int]] = defaultdict(set)
+        # Those that a guard of the user's own has kept, in calls of the same kind.
+        self.guarded: dict[Hashable, set[int]] = defaultdict(set)
         self.ever_infinite: set[int] = set()
         self.skips = 0  # In a row.
 
     def record(self, results: Results, is_skipped: bool) -> None:
-        self.moving[_mode(results.call)] |= self._changed(results)
+        self.moving[_flags(results.call)] |= self._changed(results)
         self.ever_infinite |= {each.position for each in results.infinities}
         self.totals = results.totals
         self.results = {
@@ -55,16 +59,37 @@ class History:
         return {i for i in finite if arrays.is_scalar(results.floats[i])}
 
     def was_skipped(self, results: Results) -> bool:
-        """Whether a guard says so, or weights that usually move have stood still."""
-        _, old_guards = guards.leaves_and_guards(results.call.before())
+        """As far as that shows without a replay."""
+        call = results.call
+        _, old_guards = guards.leaves_and_guards(call.before())
         if guards.skipped(old_guards, results.guards):
             return True
-        state = self.state(results)
-        moving = self.moving[_mode(results.call)]
-        stood_still = state & moving and not state & self._changed(results)
-        return self.skips + 1 < PATIENCE and (
-            bool(stood_still) or _hidden_guard_skipped(results.call)
+        return self._is_patient() and (
+            any(_was_kept(results, x) for x in self.guarded[_kind(call)])
+            or _hidden_guard_skipped(call)
+            # A guard in Python leaves no trace in a replay.
+            or (not call.is_compiled and self._stood_still(results))
         )
+
+    def shows_a_skip(self, report: NanReport | str, results: Results) -> bool:
+        """Whether a bad value made the step keep some weights as they were."""
+        if not self._is_patient():
+            return False
+        if isinstance(report, str):  # There was no replay.
+            return self._stood_still(results)
+        names, affected = results.all_names(), set(report.affected)
+        decided = (x for x in weights(results) if names[x] in affected)
+        kept = [x for x in decided if _was_kept(results, x)]
+        self.guarded[_kind(results.call)].update(kept)
+        return bool(kept)
+
+    def _is_patient(self) -> bool:
+        return self.skips + 1 < PATIENCE
+
+    def _stood_still(self, results: Results) -> bool:
+        """Whether weights that usually move have not."""
+        state, moving = self.state(results), self.moving[_flags(results.call)]
+        return bool(state & moving) and not state & self._changed(results)
 
     def _changed(self, results: Results) -> set[int]:
         return {
@@ -74,14 +99,29 @@ class History:
         }
 
 
-def _mode(call: Call) -> Hashable:
-    """Its flags, such as `train=False` or "eval", with which it may move no weights."""
+def _flags(call: Call) -> Hashable:
+    """Such as `train=False`, "eval" or `key=None`, which may leave weights alone."""
     named = *enumerate(call.arguments.args), *call.arguments.kwargs.items()
     return frozenset(
         (name, x)
         for name, x in named
-        if isinstance(x, bool) or (isinstance(x, str) and x.isidentifier())
+        if isinstance(x, bool | None) or (isinstance(x, str) and x.isidentifier())
     )
+
+
+def _kind(call: Call) -> Hashable:
+    """A model in evaluation mode has another structure."""
+    return hash(call.structure), _flags(call)
+
+
+def _was_kept(results: Results, position: int) -> bool:
+    """Whether this result equals an argument, as that was before the call."""
+    if (result := results.floats.get(position)) is None:
+        return False
+    before = arrays.floats(dict(enumerate(results.call.kept))).values()
+    alike = (x for x in before if np.shape(x) == np.shape(result))
+    values = arrays.on_host(result)
+    return any(np.array_equal(values, arrays.on_host(x)) for x in alike)
 
 
 def _hidden_guard_skipped(call: Call) -> bool:

@@ -16,21 +16,27 @@ class MeantInfinities:
 
     def __init__(self) -> None:
         self.stand_ins = StandIns()
-        # For a mask that stand-ins can't follow, the entries in which it has to stay.
-        self.cleared: dict[Infinity, Entries | None] = {}
+        self.cleared: set[Infinity] = set()
+        # The entries of each mask that stand-ins can't follow, until it first moves.
+        self.fixed: dict[Infinity, Entries] = {}
 
     def learn(self, new: set[Infinity], given: set[Infinity], results: Results) -> None:
-        """An overflow doesn't happen to hit a mask's entries and no others.
+        """An overflow doesn't happen to hit a fixed mask's entries and no others.
 
         But it may well hit a placeholder, or a place that the state keeps free.
         """
-        self.cleared |= dict.fromkeys(new)
-        for each in new - given:
+        for each in new - given - self.cleared:
             entries = results.infinities[each]
             if not (entries.all() or _holders(each, results)):
-                self.cleared[each] = entries
+                self.fixed[each] = entries
+        self.cleared |= new
 
     def unexplained(self, results: Results) -> set[Infinity]:
+        self.fixed = {
+            each: entries
+            for each, entries in self.fixed.items()
+            if np.array_equal(entries, results.infinities.get(each, ()))
+        }
         if not results.infinities:
             return set()
         handed_back = {
@@ -38,15 +44,10 @@ class MeantInfinities:
         }
         moved = {
             each
-            for each, entries in results.infinities.items()
+            for each in results.infinities.keys() - self.fixed.keys()
             if id(results.floats[each.position]) not in handed_back
-            and not self._has_stayed(each, entries)
         }
-        return moved - self.stand_ins.given(moved & self.cleared.keys(), results)
-
-    def _has_stayed(self, each: Infinity, entries: Entries) -> bool:
-        old = self.cleared.get(each)
-        return old is not None and np.array_equal(old, entries)
+        return moved - self.stand_ins.given(moved & self.cleared, results)
 
 
 def not_in_arguments(results: Results, losses: set[int]) -> set[Infinity]:

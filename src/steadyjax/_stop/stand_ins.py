@@ -182,16 +182,16 @@ def _with_stand_ins(traced: Any, huge: float) -> Any:
             return _finite_on_host(value, huge)
         return x
 
-    def equation(eqn: Any) -> Any:
-        types = [x.aval for x in eqn.outvars]
+    def unless_a_print(eqn: Any) -> Any:
         has_refs = any(isinstance(x.aval, jax.ref.AbstractRef) for x in eqn.invars)
-        if not (types or has_refs):  # A print.
-            return None
-        if eqn.primitive.name in EXTREMES and is_inexact(types[0].dtype):
-            prefers = EXTREMES[eqn.primitive.name]
-            return internals.as_call_of(eqn, partial(_extreme, prefers))
-        if eqn.primitive.name in PICKS and is_inexact(types[0].dtype):
+        return eqn if eqn.outvars or has_refs else None
+
+    def keeping_infinities(eqn: Any) -> Any:
+        name = eqn.primitive.name
+        if name in EXTREMES and is_inexact(eqn.outvars[0].aval.dtype):
+            return internals.as_call_of(eqn, partial(_extreme, EXTREMES[name]))
+        if name in PICKS and is_inexact(eqn.outvars[0].aval.dtype):
             return internals.as_call_of(eqn, partial(_picked, eqn, huge))
         return eqn
 
-    return internals.rewritten(traced, equation, constant)
+    return internals.rewritten(traced, unless_a_print, constant, keeping_infinities)

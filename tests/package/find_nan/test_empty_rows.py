@@ -90,3 +90,11 @@ def test_on_two_devices(logsumexp):
     f = jax.pmap(lambda p, keep: logsumexp(log(p), where=keep))
     assert find_nan(f)(ONES, KEEP).ok
     assert the_cause(f, FIRST_ROW_ZERO, KEEP).devices == ((0,),)
+
+
+def test_a_running_logsumexp_passes_on_a_leading_mask():
+    def f(p):
+        return lax.cumlogsumexp(log(p) + BIAS, 1)
+
+    assert find_nan(f)(ONES).ok
+    the_cause(f, FIRST_ROW_ZERO)

@@ -269,7 +269,7 @@ def marks_an_edge(step: Computed) -> bool:
 def _keeps_a_mask(name: str, kinds: tuple[int, ...]) -> bool:
     """Whether this only passes on such an infinity. A mask may also be scaled."""
     if mixes(name):
-        return False
+        return name == "cumlogsumexp" and kinds == (MINUS_INF,)
     is_arithmetic = has(name, Trait.ELEMENTWISE) and not has(
         name, Trait.EXACT, Trait.ADDS, Trait.RECASTS
     )

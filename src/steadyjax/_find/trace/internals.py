@@ -186,10 +186,12 @@ def rewritten(
     closed: Any,
     equation: Callable[[Any], Any],
     constant: Callable[[Any], Any] = lambda x: x,
+    finish: Callable[[Any], Any] = lambda eqn: eqn,
 ) -> Any:
     """With each equation, and each constant or literal, changed at every depth.
 
-    An equation is dropped if `equation` gives None.
+    An equation is dropped if `equation` gives None. Otherwise its inside is rewritten,
+    and it goes to `finish`, whose result is left as it is.
     """
 
     def atom(x: Any) -> Any:
@@ -205,7 +207,7 @@ def rewritten(
 
     def inside(eqn: Any) -> Any:
         params = {name: param(value) for name, value in eqn.params.items()}
-        return eqn.replace(invars=list(map(atom, eqn.invars)), params=params)
+        return finish(eqn.replace(invars=list(map(atom, eqn.invars)), params=params))
 
     @cache  # Layers share their jaxprs.
     def program(closed: Any) -> Any:
