@@ -1,5 +1,6 @@
 """stop_on_nan, where a step picks among masked scores, or doesn't always train."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -19,7 +20,7 @@ PICKS = {
     "argsort": lambda x: jnp.take_along_axis(x, jnp.argsort(-x)[:, :2], 1),
     "argmax": lambda x: jnp.stack([row[row.argmax()] for row in x]),
     "segment_max": lambda x: jax.ops.segment_max(x.ravel(), np.arange(6) // 3, 3),
-    "cumlogsumexp": lambda x: lax.cumlogsumexp(x, 1),
+    "cumlogsumexp": lambda x: lax.cumlogsumexp(x[:, ::-1], 1),
     "logsumexp": lambda x: jax.nn.logsumexp(x, -1),
 }
 
@@ -57,13 +58,30 @@ def test_a_mask_that_stand_ins_cannot_follow_is_not_known_by_its_entries():
         step(p.at[0].set(0), 3)
 
 
+def test_a_static_field_may_change_what_an_infinity_comes_of():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Scores:
+        p: jax.Array
+        is_masked: bool = dataclasses.field(metadata={"static": True})
+
+    @stop_on_nan
+    @jax.jit
+    def step(x):
+        return jnp.where(x.p > 0, x.p, -jnp.inf) if x.is_masked else jnp.log(x.p)
+
+    step(Scores(jnp.arange(3.0), is_masked=True))
+    with pytest.raises(NanError):
+        step(Scores(jnp.arange(3.0), is_masked=False))
+
+
 def descend(w, x, mode):
     value, grad = jax.value_and_grad(lambda w: jnp.log(x) @ w)(w)
     return w - grad if mode in (True, "train") else w, value
 
 
 @pytest.mark.parametrize("healthy_evaluations", [0, 2])
-@pytest.mark.parametrize("modes", [(True, False), ("train", "eval")])
+@pytest.mark.parametrize("modes", [(True, False), ("train", "eval"), (True, None)])
 @pytest.mark.parametrize("step", [descend, jax.jit(descend, static_argnames="mode")])
 def test_an_evaluation_is_not_a_skipped_step(step, modes, healthy_evaluations):
     step, (train, evaluate), w = stop_on_nan(step), modes, jnp.ones(3)
@@ -73,16 +91,32 @@ def test_an_evaluation_is_not_a_skipped_step(step, modes, healthy_evaluations):
         step(w, -jnp.ones(3), mode=evaluate)
 
 
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_model_may_hold_its_mode(is_static):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Model:
+        w: jax.Array
+        trains: bool = dataclasses.field(metadata={"static": is_static})
+
+    step, w = stop_on_nan(lambda m, x: descend(m.w, x, m.trains)), jnp.ones(3)
+    for trains in True, True, False, True:
+        w, _ = step(Model(w, trains), jnp.full(3, 2.0))
+    with pytest.raises(NanError):
+        step(Model(w, False), -jnp.ones(3))
+
+
 def test_a_guard_may_skip_between_evaluations():
     @stop_on_nan
-    def step(w, x, mode, path):
+    def step(w, x, mode, path, log):
         new, value = descend(w, x, mode)
+        log.append(float(value) if np.isfinite(value) else 0.0)
         return new if np.isfinite(value) else w, value
 
-    w = jnp.ones(3)
+    w, log = jnp.ones(3), []
     for number, mode in enumerate([True, True, False]):
-        w, _ = step(w, jnp.full(3, 2.0), mode, f"{number}.npy")
-    new, value = step(w, -jnp.ones(3), True, "3.npy")
+        w, _ = step(w, jnp.full(3, 2.0), mode, f"{number}.npy", log)
+    new, value = step(w, -jnp.ones(3), True, "3.npy", log)
     assert new is w and np.isnan(value)
 
 

@@ -3,9 +3,10 @@
 Before a `call`, it copies what its `plans` expect the step to delete. A step that isn't
 a pure compiled function leaves a `recording`, through `dispatch`, `callbacks` and
 `numpy_signals`. After the call, one sum of each result shows if any is bad.
-`infinities` knows those that are meant, with the help of `stand_ins`, and `history` and
-`guards` know a step that was skipped. Anything else gets a `replay` in `find_nan`,
-which may show a guard of the user's own. `objections` decides about a new infinity.
+`infinities` knows those that are meant, with the help of `stand_ins`, and `history`,
+`guards` and `modes` know a step that was skipped. Anything else gets a `replay` in
+`find_nan`, which may show a guard of the user's own. `objections` decides about a new
+infinity.
 """
 
 import functools

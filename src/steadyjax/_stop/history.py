@@ -1,8 +1,6 @@
 """What earlier calls show: which results are the state, and whether a step moved it."""
 
 import weakref
-from collections import defaultdict
-from collections.abc import Hashable
 
 import jax
 import numpy as np
@@ -11,6 +9,7 @@ from steadyjax._find.nan.report import NanReport
 from steadyjax._find.trace.leak_guard import in_reach
 from steadyjax._stop import arrays, guards
 from steadyjax._stop.call import Call, Results
+from steadyjax._stop.modes import ByMode
 
 # A guard of the user's own has no limit that we can read. This is `LossScale`'s.
 PATIENCE = 10
@@ -22,15 +21,13 @@ class History:
     def __init__(self) -> None:
         self.results: dict[int, weakref.ref[jax.Array]] = {}
         self.totals: dict[int, float] = {}
-        # The results that have been seen to change, in calls with the same flags.
-        self.moving: dict[Hashable, set[int]] = defaultdict(set)
-        # Those that a guard of the user's own has kept, in calls of the same kind.
-        self.guarded: dict[Hashable, set[int]] = defaultdict(set)
+        self.moving = ByMode()  # The weights that have been seen to change.
+        self.guarded = ByMode()  # Those that a guard of the user's own has kept.
         self.ever_infinite: set[int] = set()
         self.skips = 0  # In a row.
 
     def record(self, results: Results, is_skipped: bool) -> None:
-        self.moving[_flags(results.call)] |= self._changed(results)
+        self.moving.add(results.call, self._changed(results) & weights(results))
         self.ever_infinite |= {each.position for each in results.infinities}
         self.totals = results.totals
         self.results = {
@@ -65,7 +62,7 @@ class History:
         if guards.skipped(old_guards, results.guards):
             return True
         return self._is_patient() and (
-            any(_was_kept(results, x) for x in self.guarded[_kind(call)])
+            any(_was_kept(results, x) for x in self.guarded[call])
             or _hidden_guard_skipped(call)
             # A guard in Python leaves no trace in a replay.
             or (not call.is_compiled and self._stood_still(results))
@@ -79,8 +76,8 @@ class History:
             return self._stood_still(results)
         names, affected = results.all_names(), set(report.affected)
         decided = (x for x in weights(results) if names[x] in affected)
-        kept = [x for x in decided if _was_kept(results, x)]
-        self.guarded[_kind(results.call)].update(kept)
+        kept = {x for x in decided if _was_kept(results, x)}
+        self.guarded.add(results.call, kept)
         return bool(kept)
 
     def _is_patient(self) -> bool:
@@ -88,7 +85,7 @@ class History:
 
     def _stood_still(self, results: Results) -> bool:
         """Whether weights that usually move have not."""
-        state, moving = self.state(results), self.moving[_flags(results.call)]
+        state, moving = self.state(results), self.moving[results.call]
         return bool(state & moving) and not state & self._changed(results)
 
     def _changed(self, results: Results) -> set[int]:
@@ -97,21 +94,6 @@ class History:
             for position, total in results.totals.items()
             if total != self.totals.get(position, total)
         }
-
-
-def _flags(call: Call) -> Hashable:
-    """Such as `train=False`, "eval" or `key=None`, which may leave weights alone."""
-    named = *enumerate(call.arguments.args), *call.arguments.kwargs.items()
-    return frozenset(
-        (name, x)
-        for name, x in named
-        if isinstance(x, bool | None) or (isinstance(x, str) and x.isidentifier())
-    )
-
-
-def _kind(call: Call) -> Hashable:
-    """A model in evaluation mode has another structure."""
-    return hash(call.structure), _flags(call)
 
 
 def _was_kept(results: Results, position: int) -> bool:

@@ -30,7 +30,7 @@ EXTREMES = {"min": jnp.less, "max": jnp.greater}
 # These may pick a stand-in and drop an infinity, where the real step had a tie.
 PICKS = {
     *("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"),
-    *("cummax", "cummin", "scatter-max", "scatter-min"),
+    *("cummax", "cummin", "cumlogsumexp", "scatter-max", "scatter-min"),
     *("sort", "top_k", "approx_top_k", "gather", "dynamic_slice"),
 }
 
@@ -106,7 +106,8 @@ class StandIns:
 
         for inputs in arrays + counters, arrays:
             static = sorted(set(range(len(call.given))).difference(inputs))
-            key = call.kind, wanted, count, *((i, call.given[i]) for i in static)
+            fixed = tuple((i, call.given[i]) for i in static)
+            key = call.kind, call.structure, wanted, count, fixed
             if key not in self.programs and len(self.programs) < MOST_PROGRAMS:
                 self.programs[key] = None
                 with contextlib.suppress(Exception):

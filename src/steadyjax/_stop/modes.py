@@ -1,0 +1,55 @@
+"""Telling apart the calls that train and those that may only evaluate."""
+
+from collections import deque
+from typing import Any
+
+import jax
+
+from steadyjax._stop.call import Call
+from steadyjax._stop.guards import is_iterator
+
+MOST_CALLS = 16
+Mode = dict[object, Any]  # What each argument says of it.
+
+
+class ByMode:
+    """Positions of results, from the latest calls that had some to add."""
+
+    def __init__(self) -> None:
+        # The hash of a pytree's structure leaves out its static fields.
+        self.calls: deque[tuple[Mode, set[int]]] = deque(maxlen=MOST_CALLS)
+
+    def add(self, call: Call, positions: set[int]) -> None:
+        if positions:
+            self.calls.append((_mode_of(call), positions))
+
+    def __getitem__(self, call: Call) -> set[int]:
+        mode = _mode_of(call) if self.calls else {}
+        return {x for old, found in self.calls if _is_same(old, mode) for x in found}
+
+
+def _mode_of(call: Call) -> Mode:
+    """What may say not to train: `train=False`, "eval", `key=None` or `model.eval()`.
+
+    It leaves out what may be new on each call, such as a count, a path or a log.
+    """
+
+    def described(argument: Any) -> Any:
+        if isinstance(argument, str):
+            return argument.isidentifier() and argument
+        leaves, structure = jax.tree.flatten(argument, is_iterator)
+        has_arrays = any(isinstance(x, jax.Array) for x in leaves)
+        is_a_model = has_arrays and not isinstance(argument, list)
+        flags = [x for x in leaves if isinstance(x, bool)]
+        return flags, argument is None, structure if is_a_model else ()
+
+    bound, args, kwargs, _ = call.arguments
+    named = *enumerate(bound + args), *kwargs.items()
+    return {name: described(x) for name, x in named}
+
+
+def _is_same(first: Mode, second: Mode) -> bool:
+    try:
+        return first == second
+    except ValueError:  # A static field holds an array.
+        return True
