@@ -169,3 +169,58 @@ def test_a_guard_that_keeps_only_part_of_the_state_stops_the_run():
             for x in [2.0] * healthy + [-1.0, 2.0]:
                 *state, _ = step(*state, jnp.full(3, x))
         assert caught.value.inputs[-1][0] == -1
+
+
+def keeping_a_scalar(update):
+    def step(state, x):
+        w, scalar, best = state
+        new, value = descend(w, x, True)
+        w = jnp.where(abs(value) < 1e3, new, w)
+        return (w, update(scalar, value), best + 0), value
+
+    return step
+
+
+WRAPS = {
+    "jit": jax.jit,
+    "donating": partial(jax.jit, donate_argnums=0),
+    "plain": lambda f: lambda *args: jax.jit(f, donate_argnums=0)(*args),
+}
+
+
+def run_with_a_scalar(step, batches):
+    state = jnp.full(3, 9.0), jnp.float32(1), jnp.float32(jnp.inf)
+    for x in batches:
+        state, _ = step(state, jnp.full(3, x))
+    return state
+
+
+@pytest.mark.parametrize("bad", [-1.0, 0.0], ids=["nan", "inf"])
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_running_mean_that_a_skipped_step_spoils_stops_the_run(wrap, bad):
+    step = WRAPS[wrap](keeping_a_scalar(lambda mean, x: 0.9 * mean + 0.1 * x))
+    with pytest.raises(NanError) as caught:
+        run_with_a_scalar(stop_on_nan(step), [2.0, 2.0, bad, bad, 2.0])
+    state, _ = caught.value.inputs
+    assert caught.value.number == 2
+    assert "jnp.log(x)" in caught.value.report.causes[0].source
+    want = run_with_a_scalar(step, [2.0, 2.0])
+    jax.tree.map(np.testing.assert_array_equal, state, want)
+
+
+@pytest.mark.parametrize("bad", [-1.0, 0.0], ids=["nan", "inf"])
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_state_may_hold_the_last_loss_of_a_skipped_step(wrap, bad):
+    step = stop_on_nan(WRAPS[wrap](keeping_a_scalar(lambda _, x: x + 0)))
+    _, last, _ = run_with_a_scalar(step, [bad, 2.0, 2.0, bad, bad, 2.0])
+    assert np.isfinite(last)
+
+
+def test_a_guard_in_python_may_skip_the_second_call():
+    @stop_on_nan
+    def step(w, x):
+        new, value = descend(w, x, True)
+        return new if np.isfinite(value) else w, value
+
+    w, _ = step(jnp.ones(3), jnp.full(3, 2.0))
+    assert step(w, -jnp.ones(3))[0] is w

@@ -115,6 +115,8 @@ class WatchedStep(Wrapper):
         self._history = History()
         self._meant = MeantInfinities()
         self._skipped: Results | None = None  # The last call, if it was.
+        # A skipped call that left bad scalars in the state, and their positions.
+        self._in_doubt: tuple[Results, set[int]] | None = None
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -129,7 +131,11 @@ class WatchedStep(Wrapper):
         call = Call(self._function, arguments, next(self._numbers))
         skipped, self._skipped = self._skipped, None
         if skipped:  # Only now do we see which of its results were the state.
-            self._require_clean(skipped, self._history.passed_back(call))
+            state = self._history.passed_back(call) | skipped.stored
+            self._require_clean(skipped, state)
+            if not self._in_doubt and (scalars := self._spoiled(skipped, state)):
+                self._in_doubt = skipped, scalars
+                self._copier = Copier()  # So that its inputs last.
             del skipped
 
         plan = self._plans[call]
@@ -155,6 +161,7 @@ class WatchedStep(Wrapper):
 
         new = self._meant.unexplained(results)
         is_skipped = bool(results.nans or new) and self._history.was_skipped(results)
+        self._require_recovery(results, is_skipped)
         if not is_skipped and (objection := self._objection(new, results)) is not None:
             is_skipped = self._history.shows_a_skip(objection, results)
             if not is_skipped:
@@ -167,12 +174,26 @@ class WatchedStep(Wrapper):
         self._history.record(results, is_skipped)
 
     def _require_clean(self, skipped: Results, state: set[int]) -> None:
-        """A skipped step's metrics may be bad, but its state must not be."""
-        state = state & weights(skipped)
+        """A skipped step's metrics may be bad, but its weights must not be."""
+        if self._spoiled(skipped, state & weights(skipped)):
+            self._stop(skipped, replayed(skipped.call, skipped))
+
+    def _require_recovery(self, results: Results, is_skipped: bool) -> None:
+        """A state's last loss is overwritten by the next, but a running mean is not."""
+        if self._in_doubt is None:
+            return
+        (skipped, scalars), self._in_doubt = self._in_doubt, None
+        bad = results.nans | {each.position for each in results.infinities}
+        if scalars & bad and is_skipped:
+            self._in_doubt = skipped, scalars & bad
+        elif scalars & bad:
+            self._stop(skipped, replayed(skipped.call, skipped))
+
+    def _spoiled(self, skipped: Results, state: set[int]) -> set[int]:
         new = {x for x in self._meant.unexplained(skipped) if x.position in state}
         new = new and new & self._not_in_arguments(skipped)
-        if state & skipped.nans or new != self._meant.stand_ins.given(new, skipped):
-            self._stop(skipped, replayed(skipped.call, skipped))
+        computed = new - self._meant.stand_ins.given(new, skipped)
+        return state & skipped.nans | {each.position for each in computed}
 
     def _objection(
         self, new: set[Infinity], results: Results

@@ -12,6 +12,7 @@ import numpy as np
 from jax.tree_util import keystr
 from numpy.typing import NDArray
 
+from steadyjax._find.trace.function import argument_name, parameter_names
 from steadyjax._flax import tied_like
 from steadyjax._stop import arrays, guards
 from steadyjax._stop.arrays import is_deleted
@@ -102,6 +103,18 @@ class Call:
         tree = jax.tree.unflatten(self.structure, leaves)
         rebuilt: Arguments = tied_like(self.arguments, tree)
         return rebuilt
+
+    def argument_names(self) -> list[str]:
+        """For each leaf that the arguments have now, as `find_nan` names it."""
+        bound, args, kwargs, bound_kwargs = self.arguments
+        parameters = parameter_names(self.function, bound + args)
+        keyed: list[tuple[int | str, Any]] = [*enumerate(bound + args)]
+        keyed += [*sorted(kwargs.items()), *sorted(bound_kwargs.items())]
+        return [
+            argument_name(parameters, key, list(path))
+            for key, argument in keyed
+            for path, _ in jax.tree.leaves_with_path(argument, guards.is_iterator)
+        ]
 
     def deleted(self) -> list[int]:
         return [position for position, x in enumerate(self.given) if is_deleted(x)]
@@ -198,6 +211,10 @@ class Results:
             if not math.isfinite(total):
                 self._look_into(position)
 
+    @property
+    def stored(self) -> set[int]:
+        return {position for position in self.floats if position >= self.first_stored}
+
     @cached_property
     def repeatable(self) -> Call:
         return self.call.repeatable(self.leaves)
@@ -247,8 +264,7 @@ class Results:
     def all_names(self) -> list[str]:
         paths = jax.tree.leaves_with_path
         names = [f"result{keystr(path)}" for path, _ in paths(self.returned)]
-        stored = paths(self.call.arguments, guards.is_iterator)
-        names += [f"the new {keystr(path)[1:]}" for path, _ in stored]
+        names += [f"the new {name}" for name in self.call.argument_names()]
         others = range(len(self.leaves) - len(names))
         return names + [f"array {n} that the step kept" for n in others]
 

@@ -44,8 +44,7 @@ class History:
 
     def state(self, results: Results) -> set[int]:
         """The results that the next call is likely to get."""
-        stored = {i for i in results.floats if i >= results.first_stored}
-        return (self.passed_back(results.call) | stored) & weights(results)
+        return (self.passed_back(results.call) | results.stored) & weights(results)
 
     def always_finite(self) -> set[int]:
         return self.totals.keys() - self.ever_infinite
@@ -89,6 +88,9 @@ class History:
         return bool(state & moving) and not state & self._changed(results)
 
     def _changed(self, results: Results) -> set[int]:
+        if not self.totals and not results.call.is_compiled:  # It is the first call.
+            before = arrays.totals(arrays.floats(dict(enumerate(results.call.kept))))
+            return {i for i, x in results.totals.items() if x not in before.values()}
         return {
             position
             for position, total in results.totals.items()

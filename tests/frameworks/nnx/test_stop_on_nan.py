@@ -109,6 +109,25 @@ def test_a_skipped_step_must_put_back_its_batch_statistics(puts_back):
     assert ("stuck" in str(caught.value)) == puts_back
 
 
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_guard_of_ones_own_may_skip(by_keyword):
+    @stop_on_nan
+    @nnx.jit
+    def step(layer, x):
+        value, grads = nnx.value_and_grad(lambda f: f(jnp.sqrt(x)).mean())(layer)
+        old = nnx.state(layer)
+        new = optax.tree.sub(old, grads)
+        nnx.update(layer, optax.tree.where(jnp.isfinite(value), new, old))
+        return value
+
+    layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    for number, sign in enumerate([-1, 1, 1, -1, 1]):
+        x = jnp.full((3, 2), sign, float)
+        value = step(x=x, layer=layer) if by_keyword else step(layer, x)
+        assert jnp.isnan(value) == (number in (0, 3))
+    assert LossScale.all_finite(nnx.state(layer))
+
+
 def test_an_optimiser_with_apply_if_finite():
     model, _, rngs = start()
     guarded = optax.apply_if_finite(optax.adam(0.1), max_consecutive_errors=2)

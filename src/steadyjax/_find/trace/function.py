@@ -88,10 +88,7 @@ class Invocation:
         # What the function is bound to is an argument too, to be named and kept safe.
         self.f, bound, bound_kwargs = unbound(f)
         args, kwargs = (*bound, *args), bound_kwargs | kwargs
-        if self.f is operator.call:
-            self.parameters = ["self", *_positional_parameters(args[0])]
-        else:
-            self.parameters = _positional_parameters(self.f)
+        self.parameters = parameter_names(self.f, args)
         self.bound_count = len(bound)
         if named_like:  # Another function, that gets the same arguments.
             own = (self.parameters + ["self"] * len(bound))[: len(bound)]
@@ -166,15 +163,23 @@ class Invocation:
         return {name: leaf for name, leaf in results.items() if self.counts(leaf)}
 
     def _argument_name(self, path: tuple[Any, ...]) -> str:
-        """Such as `state.params['w']`."""
         group, argument, *rest = path
-        if group.idx == 1:
-            name = argument.key
-        elif argument.idx < len(self.parameters):
-            name = self.parameters[argument.idx]
-        else:
-            name = f"args[{argument.idx}]"
-        return f"{name}{keystr(tuple(rest))}"
+        key = argument.key if group.idx == 1 else argument.idx
+        return argument_name(self.parameters, key, rest)
+
+
+def parameter_names(f: Callable[..., Any], args: tuple[Any, ...]) -> list[str]:
+    """For a function and arguments that have come from `unbound`."""
+    if f is operator.call:
+        return ["self", *_positional_parameters(args[0])]
+    return _positional_parameters(f)
+
+
+def argument_name(parameters: list[str], key: int | str, path: list[Any]) -> str:
+    """Such as `state.params['w']`, from a position or a keyword and the path inside."""
+    if isinstance(key, int):
+        key = parameters[key] if key < len(parameters) else f"args[{key}]"
+    return f"{key}{keystr(tuple(path))}"
 
 
 def is_float(leaf: Any) -> bool:
