@@ -73,9 +73,8 @@ class StatementReader(ImportReader):
                 elif isinstance(node, ast.If) and holds is not None:
                     self.read(node.test)
                     branch = node.body if holds else node.orelse
-                    if self.read_block(branch) or guards.leaves(branch):
-                        return True
-                    if guards.skips_the_test(branch):
+                    leaves = guards.leaves(branch) or guards.skips_the_test(branch)
+                    if self.read_block(branch) or leaves:
                         return True
                     if guards.stops(branch):
                         self.refuse(branch[-1])

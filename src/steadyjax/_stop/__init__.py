@@ -132,8 +132,8 @@ class WatchedStep(Wrapper):
         skipped, self._skipped = self._skipped, None
         if skipped:  # Only now do we see which of its results were the state.
             state = self._history.passed_back(call) | skipped.stored
-            self._require_clean(skipped, state)
-            if not self._in_doubt and (scalars := self._spoiled(skipped, state)):
+            scalars = self._require_clean(skipped, state)
+            if scalars and not self._in_doubt:
                 self._in_doubt = skipped, scalars
                 self._copier = Copier()  # So that its inputs last.
             del skipped
@@ -173,10 +173,15 @@ class WatchedStep(Wrapper):
             self._skipped = results
         self._history.record(results, is_skipped)
 
-    def _require_clean(self, skipped: Results, state: set[int]) -> None:
-        """A skipped step's metrics may be bad, but its weights must not be."""
-        if self._spoiled(skipped, state & weights(skipped)):
+    def _require_clean(self, skipped: Results, state: set[int]) -> set[int]:
+        """A skipped step must leave no bad weights. Return the state's bad scalars."""
+        new = {x for x in self._meant.unexplained(skipped) if x.position in state}
+        new = new and new & self._not_in_arguments(skipped)
+        computed = new - self._meant.stand_ins.given(new, skipped)
+        spoiled = (state & skipped.nans) | {each.position for each in computed}
+        if spoiled & weights(skipped):
             self._stop(skipped, replayed(skipped.call, skipped))
+        return spoiled
 
     def _require_recovery(self, results: Results, is_skipped: bool) -> None:
         """A state's last loss is overwritten by the next, but a running mean is not."""
@@ -188,12 +193,6 @@ class WatchedStep(Wrapper):
             self._in_doubt = skipped, scalars & bad
         elif scalars & bad:
             self._stop(skipped, replayed(skipped.call, skipped))
-
-    def _spoiled(self, skipped: Results, state: set[int]) -> set[int]:
-        new = {x for x in self._meant.unexplained(skipped) if x.position in state}
-        new = new and new & self._not_in_arguments(skipped)
-        computed = new - self._meant.stand_ins.given(new, skipped)
-        return state & skipped.nans | {each.position for each in computed}
 
     def _objection(
         self, new: set[Infinity], results: Results

@@ -132,9 +132,14 @@ def _huge_signs(results: list[Any], count: int, huge: float) -> list[Any]:
     """Of the first `count`. If a suspect after those is infinite, every sign is 0."""
     is_clear = ~jnp.array([jnp.isinf(x).any() for x in results[count:]], bool).any()
     return [
-        jnp.where(is_clear & jnp.isfinite(y) & (abs(y) > huge**0.5), jnp.sign(y), 0)
+        jnp.where(is_clear & _is_a_stand_in(y, huge), jnp.sign(y), 0)
         for y in results[:count]
     ]
+
+
+def _is_a_stand_in(x: Any, huge: float) -> Any:
+    """For each entry. One may have been scaled on its way."""
+    return jnp.isfinite(x) & (abs(x) > huge**0.5)
 
 
 def _finite_leaves(call: Call, huge: float) -> list[Any]:
@@ -170,7 +175,7 @@ def _picked(eqn: Any, huge: float, *operands: Any) -> Any:
     def exposed(y: Any) -> Any:
         if not is_float(y):
             return y
-        return jnp.where(is_tie & (abs(y) > huge**0.5), y * jnp.inf, y)
+        return jnp.where(is_tie & _is_a_stand_in(y, huge), y * jnp.inf, y)
 
     return jax.tree.map(exposed, results)
 
