@@ -1,5 +1,6 @@
 """stop_on_nan, where a step picks among masked scores, or doesn't always train."""
 
+import contextlib
 import dataclasses
 from functools import partial
 
@@ -214,6 +215,23 @@ def test_a_state_may_hold_the_last_loss_of_a_skipped_step(wrap, bad):
     step = stop_on_nan(WRAPS[wrap](keeping_a_scalar(lambda _, x: x + 0)))
     _, last, _ = run_with_a_scalar(step, [bad, 2.0, 2.0, bad, bad, 2.0])
     assert np.isfinite(last)
+
+
+@pytest.mark.parametrize("bad", [-1.0, 0.0], ids=["nan", "inf"])
+@pytest.mark.parametrize("is_a_sum", [False, True])
+def test_an_evaluation_passes_on_a_skipped_step_s_scalar(is_a_sum, bad):
+    train = keeping_a_scalar(lambda old, x: old + x if is_a_sum else x + 0)
+
+    @stop_on_nan
+    @jax.jit(static_argnums=2)
+    def step(state, x, trains):
+        new, value = train(state, x)
+        return new if trains else state, value
+
+    modes = iter([True, True, True, False, True])
+    with pytest.raises(NanError) if is_a_sum else contextlib.nullcontext() as caught:
+        run_with_a_scalar(lambda *a: step(*a, next(modes)), [2.0, 2.0, bad, 2.0, 2.0])
+    assert caught.value.number == 2 if is_a_sum else not list(modes)
 
 
 def test_a_guard_in_python_may_skip_the_second_call():

@@ -161,6 +161,7 @@ class WatchedStep(Wrapper):
 
         new = self._meant.unexplained(results)
         is_skipped = bool(results.nans or new) and self._history.was_skipped(results)
+        is_skipped = is_skipped or self._only_passes_on_a_doubt(results, new)
         self._require_recovery(results, is_skipped)
         if not is_skipped and (objection := self._objection(new, results)) is not None:
             is_skipped = self._history.shows_a_skip(objection, results)
@@ -182,6 +183,14 @@ class WatchedStep(Wrapper):
         if spoiled & weights(skipped):
             self._stop(skipped, replayed(skipped.call, skipped))
         return spoiled
+
+    def _only_passes_on_a_doubt(self, results: Results, new: set[Infinity]) -> bool:
+        """As an evaluation does. It is the next update that may overwrite a scalar."""
+        if self._in_doubt is None:
+            return False
+        _, scalars = self._in_doubt
+        bad = results.nans | {each.position for each in new}
+        return bool(bad) and bad <= scalars and self._history.is_idle(results)
 
     def _require_recovery(self, results: Results, is_skipped: bool) -> None:
         """A state's last loss is overwritten by the next, but a running mean is not."""

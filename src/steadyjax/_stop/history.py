@@ -79,6 +79,10 @@ class History:
         self.guarded.add(results.call, kept)
         return bool(kept)
 
+    def is_idle(self, results: Results) -> bool:
+        """Whether no weights have moved, and that hasn't gone on for too long."""
+        return self._is_patient() and not self._changed(results) & weights(results)
+
     def _is_patient(self) -> bool:
         return self.skips + 1 < PATIENCE
 
