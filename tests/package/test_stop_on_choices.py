@@ -154,7 +154,7 @@ def test_a_guard_may_skip_early_and_beside_an_average(wrap, first_bad, bad, repl
         return state
 
     np.testing.assert_array_equal(run(stop_on_nan(wrap(guarded))), run(wrap(guarded)))
-    assert len(replays) == 1
+    assert len(replays) == 3  # One for each skip.
 
 
 def test_a_guard_that_keeps_only_part_of_the_state_stops_the_run():

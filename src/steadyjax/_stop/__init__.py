@@ -3,10 +3,10 @@
 Before a `call`, it copies what its `plans` expect the step to delete. A step that isn't
 a pure compiled function leaves a `recording`, through `dispatch`, `callbacks` and
 `numpy_signals`. After the call, one sum of each result shows if any is bad.
-`infinities` knows those that are meant, with the help of `stand_ins`, and `history`,
-`guards` and `modes` know a step that was skipped. Anything else gets a `replay` in
-`find_nan`, which may show a guard of the user's own. `objections` decides about a new
-infinity.
+`infinities` knows those that are meant, with the help of `stand_ins`. `history` knows a
+step that was skipped, from `guards`, `python_guards` and `modes`. Anything else gets a
+`replay` in `find_nan`, which may show a compiled guard of the user's own. `objections`
+decides about a new infinity.
 """
 
 import functools
@@ -162,13 +162,14 @@ class WatchedStep(Wrapper):
         new = self._meant.unexplained(results)
         is_skipped = bool(results.nans or new) and self._history.was_skipped(results)
         is_skipped = is_skipped or self._only_passes_on_a_doubt(results, new)
-        self._require_recovery(results, is_skipped)
-        if not is_skipped and (objection := self._objection(new, results)) is not None:
+        objection = None if is_skipped else self._objection(new, results)
+        if objection is not None:
             is_skipped = self._history.shows_a_skip(objection, results)
-            if not is_skipped:
-                first_seen = new.difference(self._meant.cleared) or new
-                named = None if results.nans else first_seen
-                self._stop(results, objection, infinities=named)
+        self._require_recovery(results, is_skipped)
+        if objection is not None and not is_skipped:
+            first_seen = new.difference(self._meant.cleared) or new
+            named = None if results.nans else first_seen
+            self._stop(results, objection, infinities=named)
         if is_skipped:
             self._require_clean(results, self._history.state(results))
             self._skipped = results

@@ -11,7 +11,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import jax
@@ -57,10 +57,22 @@ class Surroundings:
         """The numbers that the step holds now, which it may go on to replace."""
         self.older |= {id(x): x for x in (*self.held(), *others)}
 
-    def held(self) -> list[Any]:
+    def _near(self) -> list[Any]:
         near: list[Any] = []
         with contextlib.suppress(Exception):  # A proxy may raise when it is looked at.
             near += in_reach([self.function, *self.arguments])
+        return near
+
+    def code_in_reach(self) -> Iterator[CodeType]:
+        """Its own, and that of the functions, objects and modules that it names."""
+        near = self._near()
+        modules = (x for x in near if type(x) is ModuleType)
+        own = (x for x in modules if is_users(vars(x).get("__file__") or np.__file__))
+        calls = [type(x).__call__ for x in near if callable(x)]
+        return _plain_code([*near, *calls], [*map(type, near), *own])
+
+    def held(self) -> list[Any]:
+        near = self._near()
         classes = {x if issubclass(type(x), type) else type(x) for x in near}
         bases = {base for each in classes for base in inspect.getmro(each)}
         attributes = (x for base in bases for x in vars(base).values())
@@ -156,7 +168,7 @@ def _has_twin(x: Any, others: list[Any]) -> bool:
     return any(np.all((on_host(y) == x) | ~np.isinf(x)) for y in alike)
 
 
-def _plain_code(functions: list[Any], owners: list[type]) -> Iterator[CodeType]:
+def _plain_code(functions: list[Any], owners: list[Any]) -> Iterator[CodeType]:
     """That of the user's functions, and of those that they name, short of a `jit`."""
     seen = set()
     while functions:

@@ -1,18 +1,31 @@
 """What earlier calls show: which results are the state, and whether a step moved it."""
 
+import itertools
 import weakref
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.source_info_util import SourceInfo
 
 from steadyjax._find.nan.report import NanReport
 from steadyjax._find.trace.leak_guard import in_reach
-from steadyjax._stop import arrays, guards
+from steadyjax._stop import arrays, guards, python_guards
 from steadyjax._stop.call import Call, Results
 from steadyjax._stop.modes import ByMode
 
 # A guard of the user's own has no limit that we can read. This is `LossScale`'s.
 PATIENCE = 10
+
+
+class Update(NamedTuple):
+    """A call that seemed to train. After the first, the state is not yet known."""
+
+    moved: set[int]  # The positions of the results that changed.
+    sites: list[SourceInfo]  # Where its Python code had JAX compute.
+
+    def is_of(self, state: set[int]) -> bool:
+        return not state or bool(state & self.moved)
 
 
 class History:
@@ -21,13 +34,19 @@ class History:
     def __init__(self) -> None:
         self.results: dict[int, weakref.ref[jax.Array]] = {}
         self.totals: dict[int, float] = {}
-        self.moving = ByMode()  # The weights that have been seen to change.
-        self.guarded = ByMode()  # Those that a guard of the user's own has kept.
+        self.updates = ByMode[Update]()
+        self.rests = ByMode[int]()  # Later calls that were healthy and didn't train.
         self.ever_infinite: set[int] = set()
         self.skips = 0  # In a row.
 
     def record(self, results: Results, is_skipped: bool) -> None:
-        self.moving.add(results.call, self._changed(results) & weights(results))
+        call = results.call
+        if self._has_trained(results):
+            operations = call.recording.operations if call.recording else []
+            sites = [operation.site for operation in operations]
+            self.updates.add(call, Update(self._changed(results), sites))
+        elif self.updates.calls and not is_skipped:
+            self.rests.add(call, call.number)
         self.ever_infinite |= {each.position for each in results.infinities}
         self.totals = results.totals
         self.results = {
@@ -61,23 +80,22 @@ class History:
         if guards.skipped(old_guards, results.guards):
             return True
         return self._is_patient() and (
-            any(_was_kept(results, x) for x in self.guarded[call])
-            or _hidden_guard_skipped(call)
-            # A guard in Python leaves no trace in a replay.
-            or (not call.is_compiled and self._stood_still(results))
+            _hidden_guard_skipped(call) or self._python_skipped(results)
         )
 
     def shows_a_skip(self, report: NanReport | str, results: Results) -> bool:
-        """Whether a bad value made the step keep some weights as they were."""
-        if not self._is_patient():
-            return False
+        """Whether a guard of the user's own kept a bad value from the weights."""
         if isinstance(report, str):  # There was no replay.
-            return self._stood_still(results)
-        names, affected = results.all_names(), set(report.affected)
-        decided = (x for x in weights(results) if names[x] in affected)
-        kept = {x for x in decided if _was_kept(results, x)}
-        self.guarded.add(results.call, kept)
-        return bool(kept)
+            return self._is_patient() and self._stood_still(results)
+        names, skip = results.all_names(), report._skip
+        decided = (x for x in weights(results) if names[x] in report.affected)
+        if not any(skip.explains_all or _was_kept(results, x) for x in decided):
+            return False
+        spoiled = (x for i, x in results.floats.items() if names[i] in report.spoiled)
+        in_a_row = max((_in_a_row(x, skip.steps) for x in spoiled), default=skip.steps)
+        if in_a_row < skip.steps:  # Other steps of its loop went well.
+            self.skips = 0
+        return self._is_patient() and in_a_row < PATIENCE
 
     def is_idle(self, results: Results) -> bool:
         """Whether no weights have moved, and that hasn't gone on for too long."""
@@ -86,10 +104,38 @@ class History:
     def _is_patient(self) -> bool:
         return self.skips + 1 < PATIENCE
 
+    def _python_skipped(self, results: Results) -> bool:
+        call, state = results.call, self.state(results)
+        if call.is_compiled or call.recording is None or self._has_trained(results):
+            return False
+        if not python_guards.may_have_a_guard(call.recording):
+            return False
+        if any(update.is_of(state) for _, update in self.updates.calls):
+            return self._began_to_train(results)
+        return python_guards.went_wrong_in_a_gradient(call.recording)
+
     def _stood_still(self, results: Results) -> bool:
-        """Whether weights that usually move have not."""
-        state, moving = self.state(results), self.moving[results.call]
-        return bool(state & moving) and not state & self._changed(results)
+        """Whether the state has not moved, though in such a call it always did."""
+        if not self.state(results) or self._has_trained(results):
+            return False
+        return self._began_to_train(results) and not self.rests[results.call]
+
+    def _began_to_train(self, results: Results) -> bool:
+        """Whether it went as updates in its mode have gone, as far as its bad value."""
+        state, recording = self.state(results), results.call.recording
+        updates = [x for x in self.updates[results.call] if x.is_of(state)]
+        if not updates or recording is None:
+            return bool(updates)
+        sites = (site for update in updates for site in update.sites)
+        return python_guards.went_wrong_at_one_of(recording, sites)
+
+    def _has_trained(self, results: Results) -> bool:
+        changed, recording = self._changed(results), results.call.recording
+        if state := self.state(results):
+            return bool(state & changed)
+        # It is the first call, or the state is out of sight.
+        has_kept_arrays = bool(recording and recording.survivors())
+        return has_kept_arrays or bool(changed & _large(results))
 
     def _changed(self, results: Results) -> set[int]:
         if not self.totals and not results.call.is_compiled:  # It is the first call.
@@ -112,6 +158,16 @@ def _was_kept(results: Results, position: int) -> bool:
     return any(np.array_equal(values, arrays.on_host(x)) for x in alike)
 
 
+def _in_a_row(result: Any, steps: float) -> float:
+    """How many steps of a loop were bad. All may be, unless each has its own row."""
+    if steps == 1 or steps not in np.shape(result):
+        return steps
+    is_bad = ~np.isfinite(arrays.on_host(result))
+    rows = np.moveaxis(is_bad, is_bad.shape.index(steps), 0)
+    runs = itertools.groupby(row.any() for row in rows)
+    return max((len(list(run)) for is_bad, run in runs if is_bad), default=0)
+
+
 def _hidden_guard_skipped(call: Call) -> bool:
     """One that a plain step updated on `self` or in a closure, and not an argument."""
     if (recording := call.recording) is None:
@@ -123,5 +179,8 @@ def _hidden_guard_skipped(call: Call) -> bool:
 
 def weights(results: Results) -> set[int]:
     """The results less the scalars, which are metrics unless there is nothing else."""
-    large = {i for i, x in results.floats.items() if not arrays.is_scalar(x)}
-    return large or set(results.floats)
+    return _large(results) or set(results.floats)
+
+
+def _large(results: Results) -> set[int]:
+    return {i for i, x in results.floats.items() if not arrays.is_scalar(x)}

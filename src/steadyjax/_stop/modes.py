@@ -1,7 +1,7 @@
 """Telling apart the calls that train and those that may only evaluate."""
 
 from collections import deque
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 
@@ -10,22 +10,22 @@ from steadyjax._stop.guards import is_iterator
 
 MOST_CALLS = 16
 Mode = dict[object, Any]  # What each argument says of it.
+Entry = TypeVar("Entry")
 
 
-class ByMode:
-    """Positions of results, from the latest calls that had some to add."""
+class ByMode(Generic[Entry]):
+    """An entry for each of the latest calls that had one to add."""
 
     def __init__(self) -> None:
         # The hash of a pytree's structure leaves out its static fields.
-        self.calls: deque[tuple[Mode, set[int]]] = deque(maxlen=MOST_CALLS)
+        self.calls: deque[tuple[Mode, Entry]] = deque(maxlen=MOST_CALLS)
 
-    def add(self, call: Call, positions: set[int]) -> None:
-        if positions:
-            self.calls.append((_mode_of(call), positions))
+    def add(self, call: Call, entry: Entry) -> None:
+        self.calls.append((_mode_of(call), entry))
 
-    def __getitem__(self, call: Call) -> set[int]:
-        mode = _mode_of(call) if self.calls else {}
-        return {x for old, found in self.calls if _is_same(old, mode) for x in found}
+    def __getitem__(self, call: Call) -> list[Entry]:
+        mode = _mode_of(call)
+        return [entry for old, entry in self.calls if _is_same(old, mode)]
 
 
 def _mode_of(call: Call) -> Mode:

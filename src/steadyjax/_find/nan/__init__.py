@@ -7,7 +7,7 @@
 | What they decide, and tests that find them | `swallowing`, `decisions`, `flags` |
 | Skip most of a long loop | `long_loops`, `skipping`, `watch`, `lookouts`, `lasting` |
 | Follow the marks back from the results | `blame`, `links` |
-| Say what counts, and which operation to name | `verdict`, `faults` |
+| Say what counts, and which operation to name | `verdict`, `faults`, `guards` |
 | Put it in words | `report`, `wording`, `clues`, `signs`, `cures` |
 """
 

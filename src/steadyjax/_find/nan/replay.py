@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from steadyjax._find.nan import flags, parts
+from steadyjax._find.nan import flags, guards, parts
 from steadyjax._find.nan.bad_entries import BadEntries, compact
 from steadyjax._find.nan.links import (
     Axes,
@@ -44,6 +44,7 @@ class Replay(Evaluator[Marks]):
         self.progress = progress
         self.recorder = Recorder()
         self.checked: list[BadEntries] = []  # What went to a check that we don't run.
+        self.guards: list[guards.Guard] = []
 
     def outputs(
         self, program: ir.Program, inputs: Sequence[tuple[str, Any]]
@@ -84,6 +85,8 @@ class Replay(Evaluator[Marks]):
         links = partial(links_of, op, operands, results)
         outputs = self._marked(op, context, inputs, results, links)
         self.long_loops.note(op, inputs, outputs)
+        if guard := guards.guard_of_where(op, inputs, outputs[0], context):
+            self.guards.append(guard)
         return outputs
 
     def exchange(
@@ -106,6 +109,8 @@ class Replay(Evaluator[Marks]):
 
     def cond(self, cond: ir.Cond, inputs: list[Marked], context: Context) -> Run[Marks]:
         choice = inputs[0]
+        if guard := guards.guard_of_cond(choice, context):
+            self.guards.append(guard)
         try:
             return (yield from super().cond(cond, inputs, context))
         except Stopped as stopped:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadyjax._find.report.text import (
     cause_text,
@@ -14,6 +14,13 @@ from steadyjax._find.report.text import (
 
 MOST_CAUSES = 3
 ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
+
+
+class Skip(NamedTuple):
+    """What the function's own guards did about the bad values that it returns."""
+
+    steps: float = 1  # How many the loop around them has.
+    explains_all: bool = False  # Whether they acted on every one of those values.
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,6 +89,7 @@ class NanReport:
     error: Exception | None = None
     _was_checked: bool = True
     _has_masks: bool = False
+    _skip: Skip = field(default=Skip(), compare=False)
 
     @property
     def ok(self) -> bool:

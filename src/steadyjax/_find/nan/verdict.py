@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from steadyjax._chapters import REWRITES
-from steadyjax._find.nan import blame, cures, faults, wording
+from steadyjax._find.nan import blame, cures, faults, guards, wording
 from steadyjax._find.nan.bad_entries import BadEntries, Kinds
 from steadyjax._find.nan.blame import Source
 from steadyjax._find.nan.long_loops import LongLoops
 from steadyjax._find.nan.marks import marks_of
 from steadyjax._find.nan.maxima import with_nans_kept
 from steadyjax._find.nan.replay import Replay, Stopped, decided_in
-from steadyjax._find.nan.report import NanCause, NanReport
+from steadyjax._find.nan.report import NanCause, NanReport, Skip
 from steadyjax._find.nan.swallowing import can_swallow_infinity, can_swallow_nan
 from steadyjax._find.report.progress import Progress
 from steadyjax._find.report.text import listed
@@ -37,6 +37,7 @@ class Findings(NamedTuple):
     reaching: list[Source]  # Of values that reach a result as they are.
     swallowed: list[Source]
     replaced: Mapping[Place, BadEntries]
+    skip: Skip
 
 
 def judged(
@@ -100,7 +101,8 @@ def _look(replay: Replay, program: Program, trace: Trace, outcome: Outcome) -> F
         ]
         for ends in (list(bad_results.items()), decided)
     )
-    return Findings(bad_results, reaching, swallowed, replay.recorder.replaced)
+    skip = guards.skip_by(replay.guards, _known(reaching), program, replay.progress)
+    return Findings(bad_results, reaching, swallowed, replay.recorder.replaced, skip)
 
 
 def _report(
@@ -131,6 +133,7 @@ def _report(
         replaced=_replaced(findings.replaced, causes, caller, progress),
         error=outcome.error,
         _has_masks=bool(masks),
+        _skip=findings.skip,
     )
 
 

@@ -4,12 +4,14 @@ An `eqn` or a `jaxpr` is one of JAX's own, and not yet part of a `Program`.
 """
 
 import contextlib
+import itertools
 import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import jax
@@ -93,6 +95,12 @@ def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
             return
         if frame.file_name not in RECORDER_FILES:
             yield frame.file_name, frame.line_num, frame.function_name
+
+
+def codes(traceback: Any) -> Iterator[CodeType]:
+    """The code of each frame, innermost first."""
+    found = traceback.raw_frames()[0] if traceback is not None else ()
+    return itertools.takewhile(lambda code: code.co_filename != STEP_CALLER, found)
 
 
 def instruction_outside(traceback: Any, is_inside: Callable[[str], bool]) -> Any:

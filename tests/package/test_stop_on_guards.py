@@ -1,0 +1,253 @@
+"""stop_on_nan, where a guard of the user's own is in Python, or in a loop."""
+
+import math
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+from steadyjax import NanError, stop_on_nan
+
+each_fault = pytest.mark.parametrize("bad", [-1.0, 0.0], ids=["nan", "inf"])
+ADAM = optax.adam(0.1)
+
+
+def loss(w, x):
+    return -jnp.log(x) @ w
+
+
+both, only_loss = jax.jit(jax.value_and_grad(loss)), jax.jit(loss)
+
+
+def first_stop(step, batches, state=None):
+    """The number of the call that stops, if one does. The step also gets the count."""
+    step, state = stop_on_nan(step), jnp.ones(3) if state is None else state
+    try:
+        for count, x in enumerate(batches):
+            state, _ = step(state, jnp.float32(x)[..., None] * jnp.ones(3), count)
+    except NanError as error:
+        return error.number
+    return None
+
+
+def is_small(value):
+    number = float(value)
+    return number < 1e3
+
+
+class Judge:
+    def __call__(self, value):
+        return self.accepts(value)
+
+    def accepts(self, value):
+        return math.isfinite(value)
+
+
+helpers = types.ModuleType("helpers")
+helpers.__file__, helpers.is_small = __file__, is_small
+TESTS = {
+    "numpy": lambda value: np.isfinite(value),
+    "math": lambda value: not (math.isnan(value) or math.isinf(value)),
+    "jax": jnp.isfinite,
+    "array comparison": lambda value: value < 1e3,
+    "float comparison": is_small,
+    "item": lambda value: value.item() < 1e3,
+    "object": Judge(),
+    "module": lambda value: helpers.is_small(value),
+}
+
+
+@each_fault
+@pytest.mark.parametrize("test", TESTS.values(), ids=TESTS)
+@pytest.mark.parametrize(
+    "compute", [both, jax.value_and_grad(loss)], ids=["jit", "eager"]
+)
+def test_a_guard_in_python_may_skip_any_call_but_not_for_ever(compute, test, bad):
+    def step(w, x, _):
+        value, grad = compute(w, x)
+        return w - grad if test(value) else w, float(value)
+
+    assert first_stop(step, [bad, bad, 2, bad, 2, 2, bad, 2]) is None
+    assert first_stop(step, [2] + [bad] * 12) == 10
+
+
+@each_fault
+def test_a_guard_in_python_may_come_before_the_gradient(bad):
+    def step(w, x, _):
+        value = only_loss(w, x)
+        return w - both(w, x)[1] if np.isfinite(value) else w, value
+
+    assert first_stop(step, [2, bad, 2, bad]) is None
+
+
+@each_fault
+@pytest.mark.parametrize("only_warns", [False, True])
+def test_a_guard_in_python_may_keep_weights_that_are_on_self(only_warns, bad):
+    class Trainer:
+        w = jnp.ones(3)
+
+        def step(self, _, x, count):
+            value, grad = both(self.w, x)
+            if np.isfinite(value) or only_warns:
+                self.w -= grad
+            return 0, value
+
+    assert first_stop(Trainer().step, [2, bad, 2], 0) == (1 if only_warns else None)
+
+
+@each_fault
+@pytest.mark.parametrize("first", [0, 2, 5])
+@pytest.mark.parametrize("read", [float, lambda x: x], ids=["read", "unread"])
+def test_a_count_may_choose_to_evaluate(read, first, bad):
+    def step(w, x, count):
+        value, grad = both(w, x)
+        return w - grad if count % 3 != first % 3 else w, read(value)
+
+    assert first_stop(step, [2] * first + [bad, 2]) == first
+
+
+@each_fault
+@pytest.mark.parametrize("first", [0, 3])
+def test_an_evaluation_is_not_excused_by_a_guard_in_python(first, bad):
+    def step(w, x, count):
+        if count % 3 == 0:
+            return w, only_loss(w, x)
+        value, grad = both(w, x)
+        return w - grad if np.isfinite(value) else w, value
+
+    assert first_stop(step, [*[2, bad, 2][:first], bad, 2]) == first
+
+
+@each_fault
+def test_an_evaluation_is_not_excused_by_an_earlier_skip(bad):
+    @jax.jit
+    def step(w, x, count):
+        def train():
+            value, grad = both(w, x)
+            return jnp.where(jnp.isfinite(value), w - grad, w), value
+
+        return lax.cond(count % 3 == 2, lambda: (w, loss(w, x)), train)
+
+    assert first_stop(step, [2, bad, bad]) == 2
+
+
+@each_fault
+def test_a_step_that_cannot_be_replayed_and_has_rested_is_not_taken_to_skip(bad):
+    @jax.jit
+    def step(w, x, count):
+        value, grad = both(w, x)
+        return jnp.where(
+            (count != 2) & (count != 4) & (value < 1e3), w - grad, w
+        ), value
+
+    step = step.lower(jnp.ones(3), jnp.ones(3), 0).compile()
+    assert first_stop(step, [2, bad, 2, 2, bad]) == 4
+
+
+def update(state, grad):
+    w, moments = state
+    change, moments = ADAM.update(grad, moments)
+    return w + change, moments
+
+
+def fresh():
+    return jnp.ones(3), ADAM.init(jnp.ones(3))
+
+
+GUARDS = {
+    "where": lambda s, x, g: optax.tree.where(jnp.isfinite(x), update(s, g), s),
+    "cond": lambda s, x, g: lax.cond(jnp.isfinite(x), lambda: update(s, g), lambda: s),
+    "limit": lambda s, x, g: optax.tree.where(x < 1e3, update(s, g), s),
+    "zeros": lambda s, x, g: update(s, jnp.where(jnp.isfinite(g).all(), g, 0)),
+}
+each_guard = pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
+
+
+def epoch(guard, summary=lambda values, xs: values):
+    def body(state, x):
+        value, grad = both(state[0], x)
+        return guard(state, value, grad), value
+
+    @jax.jit
+    def step(state, xs, _):
+        state, values = lax.scan(body, state, xs)
+        return state, summary(values, xs)
+
+    return step
+
+
+def batches(length, bad_steps, bad):
+    return [bad if number in bad_steps else 2 for number in range(length)]
+
+
+@each_fault
+@each_guard
+@pytest.mark.parametrize("length", [4, 200])
+def test_a_guard_in_a_scan_may_skip_in_every_call(length, guard, bad):
+    calls = [batches(length, {1, 2, 150}, bad)] * (11 if length == 4 else 2)
+    assert first_stop(epoch(guard), calls, fresh()) is None
+
+
+@each_fault
+@each_guard
+@pytest.mark.parametrize("stuck", [range(200), range(100, 200), range(50, 60)], ids=str)
+def test_a_guard_in_a_scan_may_not_skip_ten_steps_in_a_row(stuck, guard, bad):
+    assert first_stop(epoch(guard), [batches(200, stuck, bad)], fresh()) == 0
+
+
+@each_guard
+def test_a_short_scan_may_not_skip_everything_for_ever(guard):
+    assert first_stop(epoch(guard), [[2, 2]] + [[-1, -1]] * 12, fresh()) == 10
+
+
+def test_the_mean_of_a_long_scan_may_hide_a_run_that_is_stuck():
+    step = epoch(GUARDS["where"], lambda values, _: values.mean())
+    assert first_stop(step, [batches(200, range(100, 200), -1)], fresh()) == 0
+
+
+def test_a_skip_in_a_scan_excuses_no_other_fault():
+    step = epoch(GUARDS["where"], lambda values, xs: (values, jnp.sqrt(3 - xs[:, 0])))
+    assert first_stop(step, [[2, -1, 2], [2, -1, 4]], fresh()) == 1
+
+
+@each_fault
+def test_adam_may_be_given_zeros_for_a_skipped_step(bad):
+    @jax.jit
+    def step(state, x, _):
+        value, grad = both(state[0], x)
+        return GUARDS["zeros"](state, value, grad), value
+
+    assert first_stop(step, [bad, 2, bad, 2], fresh()) is None
+    assert first_stop(step, [2] + [bad] * 12, fresh()) == 10
+
+
+def clipped(state, x):
+    grad = 1e20 * x * state[0]
+    clip = optax.clip_by_global_norm(1.0)
+    return update(state, clip.update(grad, ())[0]), jnp.linalg.norm(grad)
+
+
+def cleaned(state, x):
+    value, grad = both(state[0], x)
+    return update(state, jnp.nan_to_num(grad)), value
+
+
+def adapted(state, x):
+    value = loss(state[0], x)
+    return update(state, jnp.where(value > 1, 0.5, 1.0) * state[0]), value
+
+
+def solved(state, x):
+    start = state[0], loss(state[0], x)
+    w, error = lax.while_loop(lambda s: s[1] > 1, lambda s: (s[0] / 2, s[1] / 2), start)
+    return update(state, w), error
+
+
+@pytest.mark.parametrize("step", [clipped, cleaned, adapted, solved])
+def test_not_every_choice_that_a_bad_value_makes_is_a_guard(step):
+    compiled = jax.jit(lambda state, x, _: step(state, x))
+    assert first_stop(compiled, [1e-3, 1e-3, -1], fresh()) == 2
