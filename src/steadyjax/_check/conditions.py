@@ -5,24 +5,28 @@ the rest. Both branches of a test that it gives up on have to work.
 """
 
 import ast
+import contextlib
 import functools
 import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from steadyjax._check import attempts, guards, probes
+from steadyjax._check import attempts, guards, members, probes
 from steadyjax._check.definitions import (
+    ON_SELF,
     Branches,
     Definition,
     Definitions,
     Imported,
     bindings,
     binds,
+    lazy_binding,
 )
 from steadyjax._check.installed import is_jax, look_up
 from steadyjax._check.project import Project, is_module
@@ -56,10 +60,29 @@ class Frame(NamedTuple):
         return Frame(self.file, self.names | names)
 
 
-class Class(NamedTuple):
-    name: str
+@dataclass
+class Class:
+    node: ast.ClassDef
     file: Definitions
-    body: Definitions
+
+    @property
+    def is_plain(self) -> bool:
+        """A base, such as `Enum`, or a decorator may change what its attributes are."""
+        decorators = map(ast.unparse, self.node.decorator_list)
+        has_bases = self.node.bases or self.node.keywords
+        return not has_bases and all("dataclass" in each for each in decorators)
+
+
+@dataclass
+class Instance:
+    """Only its attributes are known."""
+
+    of: Class
+    call: ast.Call
+    frame: Frame  # That of the call.
+
+    def __eq__(self, other: object) -> bool:
+        raise ValueError
 
 
 class Member(NamedTuple):
@@ -81,6 +104,7 @@ class Conditions:
         self.questions = 0  # How often the installed JAX has been asked.
         self.members: list[Member] = []
         self.instance_members: list[tuple[Path, str]] = []
+        self.lineage = functools.cache(self._lineage)
 
     def holds(self, test: ast.expr, scope: Scope) -> bool | None:
         """None, unless the installed JAX decides the test."""
@@ -140,7 +164,8 @@ class Conditions:
             case ast.Slice(start, stop, step):
                 return slice(*(part and value(part) for part in (start, stop, step)))
             case ast.Call(function, arguments, keywords):
-                callee = value(function)
+                if isinstance(callee := value(function), Class):
+                    return Instance(callee, node, frame)
                 named = {str(k.arg): value(k.value) for k in keywords}
                 return callee(*map(value, arguments), **named)
             case ast.Compare(first, [sign], [bound]) if self.is_trusted(first, frame):
@@ -167,12 +192,8 @@ class Conditions:
                 return [self.value(item, inner) for inner in kept]
             case ast.FunctionDef():
                 return functools.partial(self.call, node, frame.file)
-            # A base, such as `Enum`, or a decorator may change what the attributes are.
-            case ast.ClassDef(bases=[], keywords=[], decorator_list=decorators) if all(
-                "dataclass" in ast.unparse(decorator) for decorator in decorators
-            ):
-                members = Definitions(frame.file.path, node.body)
-                return Class(node.name, frame.file, members)
+            case ast.ClassDef():
+                return Class(node, frame.file)
             case Imported(name, level):
                 if not level and (found := self.installed(name)):
                     return found
@@ -230,8 +251,10 @@ class Conditions:
                 return owner / name
             case Path() if module := self.project.definitions(owner):
                 owner_name, file, body = owner.name, module, module
-            case Class(owner_name, file, body):
-                pass
+            case Class(node, file) if owner.is_plain:
+                owner_name, body = node.name, Definitions(file.path, node.body)
+            case Instance():
+                return self.of_instance(owner, name)
             case _ if name in probes.ATTRIBUTES:
                 return getattr(owner, name)
             case _:
@@ -239,8 +262,19 @@ class Conditions:
         self.members.append(Member(file.path, owner_name, name))
         return self.value(body.of(name), Frame(file, {}))
 
+    def of_instance(self, instance: Instance, name: str) -> Any:
+        file, call = instance.of.file, instance.call
+        field = members.field_of(instance.of.node, call, name)
+        if field is None or ON_SELF + name in file.candidates:
+            return self.on_self(name, file)
+        self.members.append(Member(file.path, "", name))
+        is_given = any(keyword.value is field for keyword in call.keywords)
+        return self.value(field, instance.frame if is_given else Frame(file, {}))
+
     def on_self(self, name: str, file: Definitions) -> Any:
-        definition, *_ = file.on_self(name)
+        if not members.on_self(file, name):
+            file, *_ = (x for x in self.lineage(file) if members.on_self(x, name))
+        definition, *_ = members.on_self(file, name)
         self.instance_members.append((file.path, name))
         if not isinstance(definition, ast.FunctionDef):
             return self.value(definition, Frame(file, {}))
@@ -248,6 +282,20 @@ class Conditions:
         instance = () if "staticmethod" in decorators else (None,)
         method = functools.partial(self.call, definition, file, *instance)
         return method() if "property" in decorators else method
+
+    def _lineage(self, file: Definitions) -> list[Definitions]:
+        """It, and then each of the project's files that its classes inherit from."""
+        files, counts = [file], (self.steps, self.questions)
+        for each in files:
+            for base in (base for owner in each.classes for base in owner.bases):
+                name = base.value if isinstance(base, ast.Subscript) else base
+                self.steps = 0
+                with contextlib.suppress(*UNKNOWN):
+                    home = self.value(name, Frame(each, {})).file
+                    if all(home.path != known.path for known in files):
+                        files.append(home)
+        self.steps, self.questions = counts
+        return files
 
     def choice(self, chosen: Definition, frame: Frame) -> Any:
         """JAX's version may choose a setting, which then still decides nothing."""
@@ -332,6 +380,13 @@ class Conditions:
         while steps:
             match steps.pop(0):
                 case ast.Expr(ast.Constant()) | ast.Pass():  # Such as a docstring.
+                    pass
+                # A cache stands for its value wherever it is read.
+                case ast.Global():
+                    pass
+                case ast.If() as line if (cached := lazy_binding(line)) and (
+                    file.set_lazily(cached[0])
+                ):
                     pass
                 case ast.Import() | ast.ImportFrom() as line if not self.error_of(
                     line, frame

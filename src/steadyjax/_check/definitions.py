@@ -13,7 +13,7 @@ from steadyjax._check.scopes import Scope
 
 # The statements that can be followed, to see which of a name's definitions is the last.
 STEPS = (ast.If, ast.Try, ast.Assign, ast.AnnAssign, ast.Import, ast.ImportFrom)
-METHODS = (ast.FunctionDef, ast.AsyncFunctionDef)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LEAVES = (ast.Name, ast.Constant)
 ON_SELF = "self:"  # `self.flag` is followed as if it were a variable, "self:flag".
 
@@ -62,6 +62,8 @@ class Definitions:
             return None
         if all(is_same(definitions[0], other) for other in definitions[1:]):
             return definitions[0]
+        if any(map(is_none, definitions)) and (value := self.set_lazily(name)):
+            return value
         start, end = candidates[0].position, candidates[-1].position + 1
         before, steps = self.block[:start], self.block[start:end]
         first = steps[0]
@@ -80,12 +82,18 @@ class Definitions:
         is_overwritten = not isinstance(steps[-1], ast.If | ast.Try)
         return definitions[-1] if is_overwritten else Branches(name, steps)
 
-    def on_self(self, name: str) -> list[Definition]:
-        """What the file's classes give their instances under a name."""
-        found = [self.of(ON_SELF + name)] if ON_SELF + name in self.candidates else []
-        for owner in self.classes if name in self.candidates else ():
-            found += class_attribute(owner, name, self.path)
-        return found
+    def set_lazily(self, name: str) -> ast.expr | None:
+        """Its value, if it is read only after `if name is None: name = value`."""
+        values, covered = [], set[ast.AST]()
+        for function in (x for x in walk(self.block) if isinstance(x, FUNCTIONS)):
+            for index, line in enumerate(function.body):
+                if (cached := lazy_binding(line)) and cached[0] == name:
+                    values.append(cached[1])
+                    covered.update(walk(function.body[index:]))
+        if not values or any(x not in covered for x in readers(self.block, name)):
+            return None
+        others = (d for _, d in self.candidates[name] if not is_none(d))
+        return values[0] if all(is_same(values[0], d) for d in others) else None
 
     def starred(self, name: str) -> Imported | None:
         """For a name that only the file's one `import *` can have bound."""
@@ -132,20 +140,25 @@ class Definitions:
         return scope
 
 
-def class_attribute(owner: ast.ClassDef, name: str, path: Path) -> list[Definition]:
-    """Its definition, in a list that is empty if the class's body has none."""
-    lines = [
-        line
-        for line in owner.body
-        if (line.name == name if isinstance(line, METHODS) else binds(line, name))
-    ]
-    is_field = any(  # As of a dataclass or a Flax module, which the caller can set.
-        isinstance(line, ast.AnnAssign) and "ClassVar" not in ast.dump(line.annotation)
-        for line in lines
-    )
-    if is_field and (owner.bases or owner.decorator_list):
-        return [None]
-    return [Definitions(path, lines).of(name)] if lines else []
+def lazy_binding(line: ast.stmt) -> tuple[str, ast.expr] | None:
+    """The name and the value in `if name is None: name = value`."""
+    match line:
+        case ast.If(
+            ast.Compare(tested, [ast.Is()], [ast.Constant(None)]),
+            [ast.Assign([target], value)],
+            [],
+        ) if (name := name_of(target)) and name == name_of(tested):
+            return name, value
+    return None
+
+
+def name_of(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(ast.Name("self" | "cls"), name):
+            return ON_SELF + name
+    return None
 
 
 def is_same(first: Definition, second: Definition) -> bool:
@@ -175,9 +188,13 @@ def binds(tree: ast.AST, name: str) -> bool:
     return any(bound == name for bound, _ in bindings(tree))
 
 
+def readers(block: list[ast.stmt], name: str) -> Iterator[ast.AST]:
+    nodes = (x for x in walk(block) if isinstance(x, ast.Name | ast.Attribute))
+    return (x for x in nodes if isinstance(x.ctx, ast.Load) and name_of(x) == name)
+
+
 def reads(block: list[ast.stmt], name: str) -> bool:
-    names = (node for node in walk(block) if isinstance(node, ast.Name))
-    return any(node.id == name and isinstance(node.ctx, ast.Load) for node in names)
+    return any(isinstance(node, ast.Name) for node in readers(block, name))
 
 
 def uses_self(block: list[ast.stmt]) -> bool:
@@ -198,6 +215,11 @@ def bindings(tree: ast.AST) -> Iterator[tuple[str, Definition]]:
                 yield name, assigned.get(node)
             case ast.Attribute(ast.Name("self" | "cls"), name, ast.Store()):
                 yield ON_SELF + name, assigned.get(node)
+            case ast.Call(
+                ast.Attribute(attr="__setattr__"),  # As in a frozen dataclass.
+                [ast.Name("self"), ast.Constant(str(name)), value],
+            ):
+                yield ON_SELF + name, value
             case ast.expr():  # Most nodes are, so this saves time.
                 pass
             case ast.Assign([ast.Tuple(targets)], value):

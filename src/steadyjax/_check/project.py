@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from steadyjax._check import sources
+from steadyjax._check import members, sources
 from steadyjax._check.definitions import Definitions, Imported, is_same, walk
 from steadyjax._check.installed import is_jax
 from steadyjax._check.isolation import real
@@ -88,7 +88,7 @@ class Project:
         """Whether `self.attribute` may have another value. Any class may inherit it."""
         paths = {home, *(x for x in self.files if sources.mentions(x, attribute))}
         files = map(Definitions.in_file, filter(None, map(cells_of, paths)))
-        first, *others = (each for file in files for each in file.on_self(attribute))
+        first, *others = (x for file in files for x in members.on_self(file, attribute))
         if not all(is_same(first, other) for other in others):
             return True
         targets = {(ANY, attribute), ("self", ANY)}
@@ -123,6 +123,11 @@ def assigned_in(path: Path) -> set[tuple[str, str]]:
                 targets.add((owner, name))
             case ast.Attribute(_, name, ast.Store()):
                 targets.add((ANY, name))
+            case ast.Call(
+                ast.Attribute(attr="__setattr__"),
+                [ast.Name("self"), ast.Constant(str(name)), _],
+            ):
+                targets.add(("self", name))
             case ast.Call(function, [_, ast.Constant(str(name)), *_]) if sets(function):
                 targets.add((ANY, name))
             case ast.Call(function, [ast.Name("self"), *_]) if sets(function):

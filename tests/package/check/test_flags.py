@@ -155,6 +155,11 @@ ON_SELF = SET_IN_IF.replace("FLAG", "self.FLAG")
 CALL = USE.replace("FLAG", "FLAG()")
 IN_TRY = TRY.format("import {}", "ImportError").replace("FLAG", "self.FLAG")
 IN_INIT = method("__init__", f"self.FLAG = {NEW}")
+POST_INIT = IN_INIT.replace("__init__", "__post_init__")
+FROZEN = method("__post_init__", f"object.__setattr__(self, 'FLAG', {NEW})")
+DATA = "from dataclasses import dataclass, field\n@dataclass\nclass Model:"
+LAZILY = f"if self.FLAG is None: self.FLAG = {NEW}"
+LAZY_USE = method("use", LAZILY + BRANCHES.format("self.FLAG"))
 
 
 @pytest.mark.parametrize(
@@ -177,6 +182,20 @@ IN_INIT = method("__init__", f"self.FLAG = {NEW}")
         model(IN_INIT, head="class Base:") + model(USE, head="class Model(Base):"),
         model(IN_INIT, head="class Other:") + model(IN_INIT, USE),
         f"FLAG = {OLD}\n" + model(method("__init__", "self.FLAG = not FLAG"), USE),
+        model("FLAG: bool = field(init=False)", POST_INIT, USE, head=DATA),
+        model("FLAG: bool = False", POST_INIT, USE, head=DATA),
+        model(f"FLAG: bool = field(init=False, default={OLD})", USE, head=DATA),
+        model(FROZEN, USE, head=DATA.replace("@dataclass", "@dataclass(frozen=True)")),
+        model("FLAG: bool", IN_INIT, USE, head="class Model(dict):"),
+        model("FLAG = None", IN_INIT, USE),
+        model("FLAG = None", LAZY_USE),
+        model("FLAG = None", "@classmethod", LAZY_USE.replace("self", "cls")),
+        model(method("__init__", "self.FLAG = None"), LAZY_USE),
+        model(
+            "FLAG = None",
+            f"def has(self):\n    {LAZILY}\n    return self.FLAG",
+            USE.replace("FLAG", "has()"),
+        ),
     ],
 )
 def test_a_flag_on_self(start):
@@ -207,6 +226,12 @@ def test_a_flag_on_self(start):
         model(f"FLAG: bool = {NEW}", USE, head="@dataclass\nclass Model:"),
         model(f"FLAG: bool = {NEW}", USE, head="class Model(nn.Module):"),
         f"FLAG = {NEW}\n" + model(USE, head="class Model(Base):"),
+        model("FLAG: bool = None", method("__post_init__", LAZILY), USE, head=DATA),
+        model("FLAG: bool = None", LAZY_USE, head=DATA),
+        model("FLAG = None", method("prepare", LAZILY), USE),
+        model("FLAG = None", LAZY_USE, method("force", "self.FLAG = False")),
+        model(method("__init__", "self.FLAG = wanted"), LAZY_USE),
+        model("FLAG = None", IN_INIT.replace("\n", "\n    if wanted: return\n"), USE),
     ],
 )
 def test_a_flag_on_self_that_jax_does_not_decide(start):
@@ -234,6 +259,68 @@ def test_a_flag_on_self_that_is_overridden(member, change):
     write("main.py", start)
     write("other.py", change)
     assert reported() == BOTH
+
+
+@pytest.mark.parametrize("member", [IN_INIT, f"FLAG = {NEW}", "FLAG = True"])
+@pytest.mark.parametrize(
+    ("start", "base"),
+    [
+        ("from compat import Base", "Base"),
+        ("import compat", "compat.Base[int]"),
+        ("from pkg import Middle", "dict, Middle"),
+    ],
+)
+def test_a_flag_that_is_inherited_from_another_file(start, base, member):
+    write("compat.py", f"import jax\n{model(member, head='class Base(list):')}")
+    write("pkg/__init__.py", "import compat\nclass Middle(compat.Base): pass")
+    write("main.py", f"import jax\n{start}\n{model(USE, head=f'class Model({base}):')}")
+    assert reported() == (["jax.tree_map"] if NEW in member else BOTH)
+    write("other.py", model("FLAG = False", head="class Child(Model):"))
+    assert reported() == BOTH
+
+
+FIELD = model(f"FLAG: bool = {NEW}", head=DATA)
+TUPLE = "import typing\nclass Model(typing.NamedTuple):"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        f"{model(IN_INIT)}features = Model()",
+        f"{model(f'FLAG = {OLD}')}features = Model()",
+        model("@property", f"def FLAG(self): return {NEW}") + "features = Model()",
+        f"{FIELD}features = Model()",
+        f"{FIELD}features = Model(FLAG={OLD})",
+        f"{model('FLAG: bool', head=TUPLE)}features = Model(FLAG={NEW})",
+        model(f"FLAG: bool = field(default_factory=lambda: {NEW})", head=DATA)
+        + "features = Model()",
+    ],
+)
+def test_a_flag_on_an_object(start):
+    assert_decided(start, "features.FLAG")
+    write("compat.py", f"import jax\n{start}")
+    assert_decided("from compat import features", "not features.FLAG")
+    write("other.py", "def force(options): options.FLAG = False")
+    assert reported() == BOTH
+
+
+@pytest.mark.parametrize(
+    "call", ["Model(False)", "Model(FLAG=False)", "Model(**options)", "load(Model)"]
+)
+def test_a_field_that_its_caller_may_set(call):
+    assert_undecided(f"{FIELD}features = {call}", "features.FLAG")
+
+
+def test_an_object_may_compare_in_its_own_way():
+    start = model("def __eq__(self, other): return True")
+    assert_undecided(start, "jax.__version__ == Model()")
+
+
+def test_a_helper_may_keep_its_answer():
+    helper = f"def has():\n    global FLAG\n    {LAZILY}\n    return FLAG"
+    start = "FLAG = None\n" + helper.replace("self.", "")
+    assert_decided(start, "has()")
+    assert_undecided(start, "FLAG")
 
 
 @pytest.mark.parametrize(

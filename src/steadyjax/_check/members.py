@@ -1,0 +1,95 @@
+"""Find what a file's classes give their instances, without evaluating anything."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+
+from steadyjax._check.definitions import (
+    FUNCTIONS,
+    ON_SELF,
+    Definition,
+    Definitions,
+    binds,
+    is_none,
+)
+
+CONSTRUCTORS = ("__init__", "__post_init__")
+
+
+def on_self(file: Definitions, name: str) -> list[Definition]:
+    """Each thing that `self.name` may stand for."""
+    found = [file.of(ON_SELF + name)] if ON_SELF + name in file.candidates else []
+    for owner in file.classes if name in file.candidates else ():
+        found += _in_body(owner, name, file.path)
+    if any(map(is_none, found)) and file.set_lazily(ON_SELF + name):
+        return [each for each in found if not is_none(each)]
+    return found
+
+
+def field_of(owner: ast.ClassDef, call: ast.Call, name: str) -> ast.expr | None:
+    """What a call of a dataclass or a named tuple gives a field, or its default."""
+    kinds = " ".join(map(ast.unparse, [*owner.decorator_list, *owner.bases]))
+    is_a_record = "NamedTuple" in kinds or ("dataclass" in kinds and not owner.bases)
+    given = {keyword.arg: keyword.value for keyword in call.keywords}
+    if not is_a_record or call.args or None in given or _constructor(owner, "__init__"):
+        return None
+    field = next(_fields(owner, name), None)
+    return given.get(name, _default(field)) if field else None
+
+
+def _in_body(owner: ast.ClassDef, name: str, path: Path) -> list[Definition]:
+    """Its definition, in a list that is empty if no instance is left with one."""
+    lines = [
+        line
+        for line in owner.body
+        if (line.name == name if isinstance(line, FUNCTIONS) else binds(line, name))
+    ]
+    definition = Definitions(path, lines).of(name)
+    field = next(_fields(owner, name), None)
+    if (field or is_none(definition)) and _is_always_set(owner, name):
+        return []
+    if field and (owner.bases or owner.decorator_list):  # As in a Flax module.
+        match _options(field).get("init"):
+            case ast.Constant(False):
+                return list(filter(None, [_default(field)]))
+        return [None]  # The caller can set it.
+    return [definition] if lines and (not field or field.value) else []
+
+
+def _fields(owner: ast.ClassDef, name: str) -> Iterator[ast.AnnAssign]:
+    annotated = (line for line in owner.body if isinstance(line, ast.AnnAssign))
+    named = (line for line in annotated if binds(line, name))
+    return (line for line in named if "ClassVar" not in ast.dump(line.annotation))
+
+
+def _options(field: ast.AnnAssign) -> dict[str | None, ast.expr]:
+    """The arguments of `dataclasses.field`, or those that would mean the same."""
+    match field.value:
+        case ast.Call(ast.Name("field") | ast.Attribute(attr="field"), _, keywords):
+            return {keyword.arg: keyword.value for keyword in keywords}
+    return {"default": field.value} if field.value else {}
+
+
+def _default(field: ast.AnnAssign) -> ast.expr | None:
+    options = _options(field)
+    match options.get("default_factory"):
+        case ast.Lambda(body=body):
+            return body
+        case ast.expr() as factory:
+            return ast.Call(factory, [], [])
+    return options.get("default")
+
+
+def _constructor(owner: ast.ClassDef, *names: str) -> list[ast.stmt]:
+    methods = (line for line in owner.body if isinstance(line, ast.FunctionDef))
+    return [line for each in methods if each.name in names for line in each.body]
+
+
+def _is_always_set(owner: ast.ClassDef, name: str) -> bool:
+    for line in _constructor(owner, *CONSTRUCTORS):
+        if any(isinstance(node, ast.Return) for node in ast.walk(line)):
+            break
+        is_simple = isinstance(line, ast.Assign | ast.AnnAssign | ast.Expr)
+        if is_simple and binds(line, ON_SELF + name):
+            return True
+    return False
