@@ -200,8 +200,70 @@ def test_a_guard_in_a_scan_may_not_skip_ten_steps_in_a_row(stuck, guard, bad):
 
 
 @each_guard
-def test_a_short_scan_may_not_skip_everything_for_ever(guard):
-    assert first_stop(epoch(guard), [[2, 2]] + [[-1, -1]] * 12, fresh()) == 10
+def test_skips_in_a_row_are_counted_across_calls(guard):
+    assert first_stop(epoch(guard), [[2, 2]] + [[-1, -1]] * 12, fresh()) == 5
+    calls = [batches(12, range(7, 12), -1), batches(12, range(5), -1)]
+    assert first_stop(epoch(guard), calls, fresh()) == 1
+
+
+@pytest.mark.parametrize(("stuck", "stop"), [(range(2, 11), None), (range(2, 12), 0)])
+def test_skips_in_a_row_are_counted_through_nested_scans(stuck, stop):
+    inner = epoch(GUARDS["where"])
+    step = jax.jit(lambda s, xs, _: lax.scan(lambda s, x: inner(s, x, 0), s, xs))
+    assert (
+        first_stop(step, [np.reshape(batches(16, stuck, -1), (4, 4))], fresh()) == stop
+    )
+
+
+@each_fault
+@each_guard
+@pytest.mark.parametrize(("stuck", "stop"), [({1, 5}, None), (range(2, 12), 0)])
+def test_a_guard_may_be_under_vmap(stuck, stop, guard, bad):
+    step = jax.jit(jax.vmap(epoch(guard), (0, 0, None)))
+    states = jax.vmap(lambda _: fresh())(jnp.arange(12))
+    seeds = [batches(12, stuck, bad)] + [batches(12, (), bad)] * 11
+    assert first_stop(step, [seeds], states) == stop
+
+
+@each_fault
+def test_a_guard_in_python_may_drop_some_updates_of_a_call(bad):
+    def step(state, xs, _):
+        values = []
+        for x in xs:
+            value, grad = both(state[0], x)
+            state = update(state, grad if np.isfinite(value) else jnp.zeros_like(grad))
+            values.append(value)
+        return state, values
+
+    assert first_stop(step, [[bad, 2, 2]] * 11, fresh()) is None
+    assert first_stop(step, [[2] + [bad] * 10], fresh()) == 0
+
+
+def test_a_guard_in_python_excuses_no_metric_of_an_update_that_was_made():
+    measured = jax.jit(lambda w, x: (*both(w, x), jnp.sqrt(3 - x[0])))
+
+    def step(w, x, _):
+        value, grad, metric = measured(w, x)
+        return w - grad if np.isfinite(value) else w, metric
+
+    assert first_stop(step, [2, 2, 4]) == 2
+
+
+def test_a_trainer_may_hold_its_mode():
+    class Trainer:
+        def step(self, w, x, count):
+            self.training = count != 2
+            value, grad = both(w, x)
+            self.has_skipped = not np.isfinite(value)
+            return w - grad if self.training and not self.has_skipped else w, value
+
+    assert first_stop(Trainer().step, [2, -1, -1]) == 2
+
+
+def test_the_error_says_when_there_were_too_many_skips():
+    step = stop_on_nan(epoch(GUARDS["where"]))
+    with pytest.raises(NanError, match=r"10\s+updates\s+in\s+a\s+row"):
+        step(fresh(), -jnp.ones((10, 3)), 0)
 
 
 def test_the_mean_of_a_long_scan_may_hide_a_run_that_is_stuck():

@@ -5,8 +5,8 @@ a pure compiled function leaves a `recording`, through `dispatch`, `callbacks` a
 `numpy_signals`. After the call, one sum of each result shows if any is bad.
 `infinities` knows those that are meant, with the help of `stand_ins`. `history` knows a
 step that was skipped, from `guards`, `python_guards` and `modes`. Anything else gets a
-`replay` in `find_nan`, which may show a compiled guard of the user's own. `objections`
-decides about a new infinity.
+`replay` in `find_nan`, which may show a compiled guard of the user's own. `skips`
+counts the steps in its loops. `objections` decides about a new infinity.
 """
 
 import functools
@@ -28,6 +28,7 @@ from steadyjax._stop.infinities import MeantInfinities, not_in_arguments
 from steadyjax._stop.objections import Case
 from steadyjax._stop.plans import Plans
 from steadyjax._stop.replay import replayed
+from steadyjax._stop.skips import PATIENCE
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
@@ -36,6 +37,7 @@ MANY_REPLAYS = 10
 BAD_RESULT = "gave a NaN or an infinity"
 RAISED = "raised an error, with a NaN or an infinity behind it"
 STUCK = "left its LossScale stuck: steps keep failing at the smallest scale"
+TOO_MANY_SKIPS = f"{BAD_RESULT}, and may have skipped {PATIENCE} updates in a row"
 NOT_AGAIN = (
     "The fault didn't recur when the call was replayed. So it came from NumPy, a "
     "callback or another thread, or depends on the order of a GPU's sums, or the "
@@ -160,11 +162,17 @@ class WatchedStep(Wrapper):
             self._stop(results, replayed(call, results), STUCK)
 
         new = self._meant.unexplained(results)
-        is_skipped = bool(results.nans or new) and self._history.was_skipped(results)
-        is_skipped = is_skipped or self._only_passes_on_a_doubt(results, new)
-        objection = None if is_skipped else self._objection(new, results)
+        skips = self._history.skips_in(results) if results.nans or new else []
+        if not skips and self._only_passes_on_a_doubt(results, new):
+            skips = [True]
+        objection = None if skips else self._objection(new, results)
         if objection is not None:
-            is_skipped = self._history.shows_a_skip(objection, results)
+            skips = self._history.skips_shown(objection, results)
+        if self._history.runs_out_of_patience(skips):
+            report = replayed(call, results) if objection is None else objection
+            self._stop(results, report, TOO_MANY_SKIPS)
+
+        is_skipped = bool(skips)
         self._require_recovery(results, is_skipped)
         if objection is not None and not is_skipped:
             first_seen = new.difference(self._meant.cleared) or new

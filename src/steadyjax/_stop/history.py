@@ -1,8 +1,7 @@
 """What earlier calls show: which results are the state, and whether a step moved it."""
 
-import itertools
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +12,7 @@ from steadyjax._find.trace.leak_guard import in_reach
 from steadyjax._stop import arrays, guards, python_guards
 from steadyjax._stop.call import Call, Results
 from steadyjax._stop.modes import ByMode
-
-# A guard of the user's own has no limit that we can read. This is `LossScale`'s.
-PATIENCE = 10
+from steadyjax._stop.skips import PATIENCE, Skips, bad_steps
 
 
 class Update(NamedTuple):
@@ -54,7 +51,14 @@ class History:
             for position, x in results.floats.items()
             if isinstance(x, jax.Array)
         }
-        self.skips = self.skips + 1 if is_skipped else 0
+        self.skips = self.skips if is_skipped else 0
+
+    def runs_out_of_patience(self, skips: Skips) -> bool:
+        for counts in skips:
+            self.skips = self.skips + 1 if counts else 0
+            if self.skips == PATIENCE:
+                return True
+        return False
 
     def passed_back(self, call: Call) -> set[int]:
         """The results of the last call that the loop has given to this one."""
@@ -73,46 +77,41 @@ class History:
         finite = self.always_finite() & results.floats.keys()
         return {i for i in finite if arrays.is_scalar(results.floats[i])}
 
-    def was_skipped(self, results: Results) -> bool:
-        """As far as that shows without a replay."""
+    def skips_in(self, results: Results) -> Skips:
+        """Those that show without a replay."""
         call = results.call
         _, old_guards = guards.leaves_and_guards(call.before())
         if guards.skipped(old_guards, results.guards):
-            return True
-        return self._is_patient() and (
-            _hidden_guard_skipped(call) or self._python_skipped(results)
-        )
+            return [False]  # It has a limit of its own.
+        return [True] if _hidden_guard_skipped(call) else self._by_python(results)
 
-    def shows_a_skip(self, report: NanReport | str, results: Results) -> bool:
-        """Whether a guard of the user's own kept a bad value from the weights."""
+    def skips_shown(self, report: NanReport | str, results: Results) -> Skips:
+        """Those by a compiled guard of the user's own."""
         if isinstance(report, str):  # There was no replay.
-            return self._is_patient() and self._stood_still(results)
+            return [True] if self._stood_still(results) else []
         names, skip = results.all_names(), report._skip
         decided = (x for x in weights(results) if names[x] in report.affected)
         if not any(skip.explains_all or _was_kept(results, x) for x in decided):
-            return False
+            return []
         spoiled = (x for i, x in results.floats.items() if names[i] in report.spoiled)
-        in_a_row = max((_in_a_row(x, skip.steps) for x in spoiled), default=skip.steps)
-        if in_a_row < skip.steps:  # Other steps of its loop went well.
-            self.skips = 0
-        return self._is_patient() and in_a_row < PATIENCE
+        return bad_steps(spoiled, skip.loops)
 
     def is_idle(self, results: Results) -> bool:
         """Whether no weights have moved, and that hasn't gone on for too long."""
-        return self._is_patient() and not self._changed(results) & weights(results)
+        is_patient = self.skips + 1 < PATIENCE
+        return is_patient and not self._changed(results) & weights(results)
 
-    def _is_patient(self) -> bool:
-        return self.skips + 1 < PATIENCE
-
-    def _python_skipped(self, results: Results) -> bool:
-        call, state = results.call, self.state(results)
-        if call.is_compiled or call.recording is None or self._has_trained(results):
-            return False
-        if not python_guards.may_have_a_guard(call.recording):
-            return False
-        if any(update.is_of(state) for _, update in self.updates.calls):
-            return self._began_to_train(results)
-        return python_guards.went_wrong_in_a_gradient(call.recording)
+    def _by_python(self, results: Results) -> Skips:
+        recording, state = results.call.recording, self.state(results)
+        if results.call.is_compiled or recording is None:
+            return []
+        if self._has_trained(results):
+            skips = python_guards.dropped_gradients(recording)
+        elif any(update.is_of(state) for _, update in self.updates.calls):
+            skips = [True] if self._began_to_train(results) else []
+        else:
+            skips = [True] if python_guards.went_wrong_in_a_gradient(recording) else []
+        return skips if skips and python_guards.may_have_a_guard(recording) else []
 
     def _stood_still(self, results: Results) -> bool:
         """Whether the state has not moved, though in such a call it always did."""
@@ -156,16 +155,6 @@ def _was_kept(results: Results, position: int) -> bool:
     alike = (x for x in before if np.shape(x) == np.shape(result))
     values = arrays.on_host(result)
     return any(np.array_equal(values, arrays.on_host(x)) for x in alike)
-
-
-def _in_a_row(result: Any, steps: float) -> float:
-    """How many steps of a loop were bad. All may be, unless each has its own row."""
-    if steps == 1 or steps not in np.shape(result):
-        return steps
-    is_bad = ~np.isfinite(arrays.on_host(result))
-    rows = np.moveaxis(is_bad, is_bad.shape.index(steps), 0)
-    runs = itertools.groupby(row.any() for row in rows)
-    return max((len(list(run)) for is_bad, run in runs if is_bad), default=0)
 
 
 def _hidden_guard_skipped(call: Call) -> bool:

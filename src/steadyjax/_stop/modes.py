@@ -1,5 +1,6 @@
 """Telling apart the calls that train and those that may only evaluate."""
 
+import re
 from collections import deque
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +10,7 @@ from steadyjax._stop.call import Call
 from steadyjax._stop.guards import is_iterator
 
 MOST_CALLS = 16
+MODES = re.compile("train|eval")
 Mode = dict[object, Any]  # What each argument says of it.
 Entry = TypeVar("Entry")
 
@@ -41,11 +43,18 @@ def _mode_of(call: Call) -> Mode:
         has_arrays = any(isinstance(x, jax.Array) for x in leaves)
         is_a_model = has_arrays and not isinstance(argument, list)
         flags = [x for x in leaves if isinstance(x, bool)]
+        flags += (x for leaf in leaves for x in _own_flags(leaf))
         return flags, argument is None, structure if is_a_model else ()
 
     bound, args, kwargs, _ = call.arguments
     named = *enumerate(bound + args), *kwargs.items()
     return {name: described(x) for name, x in named}
+
+
+def _own_flags(leaf: Any) -> list[bool]:
+    """Such as `self.training`. Another bool may only say how the last call went."""
+    attributes = getattr(leaf, "__dict__", {}).items()
+    return [x for name, x in attributes if type(x) is bool and MODES.search(name)]
 
 
 def _is_same(first: Mode, second: Mode) -> bool:

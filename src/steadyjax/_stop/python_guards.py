@@ -48,6 +48,24 @@ def went_wrong_in_a_gradient(recording: Recording) -> bool:
     return any(bad.intersection(operation.outputs) for operation in after)
 
 
+def dropped_gradients(recording: Recording) -> list[bool]:
+    """For each run of a line that took a bad gradient, whether it did that time.
+
+    It is empty if there is no such line, or an array that the call kept came of one.
+    """
+    alive, operations = recording.computed(), recording.operations
+    bad = arrays.not_finite(alive)
+    spoiled = (x for x in operations if bad.intersection(x.outputs))
+    if not (gradients := list(filter(_gives_a_gradient, spoiled))):
+        return []
+    kept = {slot for slot, x in alive.items() if not arrays.is_scalar(x)}
+    after = _from(gradients.__contains__, operations)
+    if any(kept.intersection(operation.outputs) for operation in after):
+        return []
+    line = _lines(gradients[0].site)
+    return [x in gradients for x in operations if _lines(x.site) == line]
+
+
 def _has_a_flag(operations: list[Operation]) -> bool:
     """Whether JAX made one bool out of floats, as for `if loss < limit`."""
     after = _from(_gives_floats, operations)
@@ -68,6 +86,11 @@ def _from(
 
 def _gives_floats(operation: Operation) -> bool:
     return any(is_inexact(each.dtype) for each in operation.program.output_types)
+
+
+def _gives_a_gradient(operation: Operation) -> bool:
+    has_arrays = any(each.size > 1 for each in operation.program.output_types)
+    return has_arrays and _is_differentiated(operation)
 
 
 def _is_differentiated(operation: Operation) -> bool:

@@ -1,8 +1,10 @@
 """What the guards of a step acted on, so that `stop_on_nan` can let a skip pass.
 
-Here a guard is one choice for a whole array, which a bad value decided.
+Here a guard is one choice for a whole array, which a bad value decided. Under `vmap`,
+there is one for each example.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,29 +25,30 @@ from steadyjax._find.trace.places import Place
 
 class Guard(NamedTuple):
     choice: BadEntries
-    loop: Place | None  # The outermost one around it.
+    loops: tuple[Place, ...]  # Those around it, outermost first.
 
 
 def guard_of_cond(choice: Marked, context: Context) -> Guard | None:
     marks = marks_of(choice)
     record = marks.decided or (marks.flag.entries if marks.flag else None)
-    if record is None or np.ndim(choice.array):
-        return None
-    return Guard(record, next((each.loop for each in context.iterations), None))
+    loops = tuple(iteration.loop for iteration in context.iterations)
+    return Guard(record, loops) if record else None
 
 
 def guard_of_where(
     op: ir.Operation, inputs: list[Marked], result: Marked, context: Context
 ) -> Guard | None:
     """Not a mere comparison, such as a clip's, unless it dropped something bad."""
-    if op.name != "select_n":
+    if op.name != "select_n" or marks_of(result).bad or not np.ndim(result.array):
         return None
     choice, *cases = inputs
-    guard = guard_of_cond(choice, context)
-    if guard is None or not np.ndim(result.array) or marks_of(result).bad:
+    if (guard := guard_of_cond(choice, context)) is None:
         return None
-    equation = getattr(guard.choice.step, "equation", None)
-    is_a_test = marks_of(choice).flag or (equation and looked_for(equation))
+    maker = getattr(guard.choice.step, "equation", None)
+    is_spread = maker and maker.name == "broadcast_in_dim" and op.place.vmap_depth
+    if np.ndim(choice.array) and not is_spread:
+        return None
+    is_a_test = marks_of(choice).flag or (maker and looked_for(maker))
     return guard if is_a_test or any(marks_of(x).bad for x in cases) else None
 
 
@@ -63,8 +66,9 @@ def skip_by(
     lines = {Fault(source).frames() for source in found if source.is_known}
     scans = (x for x in ir.equations_in(program) if isinstance(x, ir.Scan))
     lengths = {scan.place: scan.length for scan in scans}
+    loops = (tuple(lengths.get(x, math.inf) for x in guard.loops) for guard in guards)
     return Skip(
-        steps=min(lengths.get(x.loop, np.inf) if x.loop else 1 for x in guards),
+        loops=min(loops, key=math.prod),
         explains_all=all(
             source.lead.step in steps or Fault(source).frames() in lines
             for source in returned

@@ -19,7 +19,7 @@ ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 class Skip(NamedTuple):
     """What the function's own guards did about the bad values that it returns."""
 
-    steps: float = 1  # How many the loop around them has.
+    loops: tuple[float, ...] = ()  # The length of each around them. A `while` has inf.
     explains_all: bool = False  # Whether they acted on every one of those values.
 
 

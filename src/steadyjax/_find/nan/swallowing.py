@@ -115,7 +115,9 @@ def _infinities_that_count(equation: Equation, lineage: Lineage) -> tuple[int, .
         return INFINITE  # It is clipped, or tested against a limit.
     if name in INEQUALITIES and lineage.stands_for_nan:
         return INFINITE  # A solver makes a NaN error infinite, to reject the step.
-    is_guard = name in INEQUALITIES and equation.result_types[0].size == 1
+    result = equation.result_types[0]
+    is_one_answer = result.size == 1 or result.ndim <= place.vmap_depth
+    is_guard = name in INEQUALITIES and is_one_answer
     return (PLUS_INF,) if is_guard and lineage.is_summed else ()
 
 

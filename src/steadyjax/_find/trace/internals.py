@@ -117,6 +117,10 @@ def call_site(traceback: Any) -> Any:
     return instruction_outside(traceback, is_jax) or (traceback and id(traceback))
 
 
+def vmap_depth(name_stack: str) -> int:
+    return name_stack.count("vmap(")
+
+
 def is_differentiated(name_stack: str) -> bool:
     return "jvp(" in name_stack
 

@@ -138,6 +138,10 @@ class Place:
         return internals.is_differentiated(self._name_stack)
 
     @property
+    def vmap_depth(self) -> int:
+        return internals.vmap_depth(self._name_stack)
+
+    @property
     def slope_of(self) -> str | None:
         """The primitive whose derivative this computes, if that can be infinite."""
         if not self.is_differentiated or self.is_in_backward_rule:
