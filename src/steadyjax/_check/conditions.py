@@ -260,7 +260,12 @@ class Conditions:
             case _:
                 raise ValueError
         self.members.append(Member(file.path, owner_name, name))
-        return self.value(body.of(name), Frame(file, {}))
+        definition = body.of(name)
+        if isinstance(definition, ast.FunctionDef):
+            return self.method(definition, file, is_on_an_instance=False)
+        if len(body.candidates.get(name, ())) > 1 and body.set_lazily(name):
+            raise ValueError  # From outside, it may be read while it is still None.
+        return self.value(definition, Frame(file, {}))
 
     def of_instance(self, instance: Instance, name: str) -> Any:
         file, call = instance.of.file, instance.call
@@ -278,9 +283,15 @@ class Conditions:
         self.instance_members.append((file.path, name))
         if not isinstance(definition, ast.FunctionDef):
             return self.value(definition, Frame(file, {}))
-        decorators = " ".join(map(ast.unparse, definition.decorator_list))
-        instance = () if "staticmethod" in decorators else (None,)
-        method = functools.partial(self.call, definition, file, *instance)
+        return self.method(definition, file, is_on_an_instance=True)
+
+    def method(
+        self, function: ast.FunctionDef, file: Definitions, is_on_an_instance: bool
+    ) -> Any:
+        decorators = " ".join(map(ast.unparse, function.decorator_list))
+        is_bound = is_on_an_instance or "classmethod" in decorators
+        first = (None,) if is_bound and "staticmethod" not in decorators else ()
+        method = functools.partial(self.call, function, file, *first)
         return method() if "property" in decorators else method
 
     def _lineage(self, file: Definitions) -> list[Definitions]:

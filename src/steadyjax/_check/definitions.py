@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -84,6 +85,8 @@ class Definitions:
 
     def set_lazily(self, name: str) -> ast.expr | None:
         """Its value, if it is read only after `if name is None: name = value`."""
+        if name not in self.candidates:
+            return None
         values, covered = [], set[ast.AST]()
         for function in (x for x in walk(self.block) if isinstance(x, FUNCTIONS)):
             for index, line in enumerate(function.body):
@@ -111,7 +114,7 @@ class Definitions:
     def stars(self) -> list[Imported]:
         imports = (line for line in self.block if isinstance(line, ast.ImportFrom))
         found = (d for line in imports for name, d in bindings(line) if name == "*")
-        return [star for star in found if isinstance(star, Imported)]
+        return [x for x in found if isinstance(x, Imported) and not is_standard(x)]
 
     @functools.cached_property
     def candidates(self) -> dict[str, list[Candidate]]:
@@ -121,7 +124,9 @@ class Definitions:
                 if name != "*":
                     candidate = Candidate(position, definition)
                     found.setdefault(name.partition(".")[0], []).append(candidate)
-                elif isinstance(definition, Imported) and not is_jax(definition.name):
+                elif isinstance(definition, Imported) and not (
+                    is_jax(definition.name) or is_standard(definition)
+                ):
                     for candidates in found.values():  # It may replace any name so far.
                         candidates.append(Candidate(position, None))
         return found
@@ -161,6 +166,11 @@ def name_of(node: ast.AST) -> str | None:
     return None
 
 
+def is_standard(imported: Imported) -> bool:
+    library = imported.name.partition(".")[0]
+    return not imported.level and library in sys.stdlib_module_names
+
+
 def is_same(first: Definition, second: Definition) -> bool:
     if isinstance(first, ast.AST) and isinstance(second, ast.AST):
         return type(first) is type(second) and ast.dump(first) == ast.dump(second)
@@ -189,8 +199,13 @@ def binds(tree: ast.AST, name: str) -> bool:
 
 
 def readers(block: list[ast.stmt], name: str) -> Iterator[ast.AST]:
-    nodes = (x for x in walk(block) if isinstance(x, ast.Name | ast.Attribute))
-    return (x for x in nodes if isinstance(x.ctx, ast.Load) and name_of(x) == name)
+    """Any object with such an attribute may be the one that is `self` elsewhere."""
+    for node in walk(block):
+        match node:
+            case ast.Name(read, ast.Load()) if read == name:
+                yield node
+            case ast.Attribute(_, read, ast.Load()) if ON_SELF + read == name:
+                yield node
 
 
 def reads(block: list[ast.stmt], name: str) -> bool:

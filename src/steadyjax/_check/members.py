@@ -44,16 +44,16 @@ def _in_body(owner: ast.ClassDef, name: str, path: Path) -> list[Definition]:
         for line in owner.body
         if (line.name == name if isinstance(line, FUNCTIONS) else binds(line, name))
     ]
-    definition = Definitions(path, lines).of(name)
     field = next(_fields(owner, name), None)
-    if (field or is_none(definition)) and _is_always_set(owner, name):
-        return []
     if field and (owner.bases or owner.decorator_list):  # As in a Flax module.
+        if _is_always_set(owner, name):
+            return []
         match _options(field).get("init"):
             case ast.Constant(False):
                 return list(filter(None, [_default(field)]))
         return [None]  # The caller can set it.
-    return [definition] if lines and (not field or field.value) else []
+    is_only_declared = field and not field.value and len(lines) == 1
+    return [Definitions(path, lines).of(name)] if lines and not is_only_declared else []
 
 
 def _fields(owner: ast.ClassDef, name: str) -> Iterator[ast.AnnAssign]:

@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from steadyjax._check import members, sources
-from steadyjax._check.definitions import Definitions, Imported, is_same, walk
+from steadyjax._check.definitions import (
+    ON_SELF,
+    Definitions,
+    Imported,
+    is_same,
+    readers,
+    walk,
+)
 from steadyjax._check.installed import is_jax
 from steadyjax._check.isolation import real
 from steadyjax._check.records import Code
@@ -87,10 +94,14 @@ class Project:
     def _overrides(self, home: Path, attribute: str) -> bool:
         """Whether `self.attribute` may have another value. Any class may inherit it."""
         paths = {home, *(x for x in self.files if sources.mentions(x, attribute))}
-        files = map(Definitions.in_file, filter(None, map(cells_of, paths)))
+        files = [Definitions.in_file(x) for x in map(cells_of, paths) if x]
         first, *others = (x for file in files for x in members.on_self(file, attribute))
         if not all(is_same(first, other) for other in others):
             return True
+        name = ON_SELF + attribute
+        lazy = [file for file in files if file.set_lazily(name)]
+        if lazy and any(any(readers(x.block, name)) for x in files if x not in lazy):
+            return True  # It may be read while it is still None.
         targets = {(ANY, attribute), ("self", ANY)}
         return any(targets & self.assigned_in(path) for path in paths)
 

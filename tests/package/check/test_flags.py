@@ -187,15 +187,7 @@ LAZY_USE = method("use", LAZILY + BRANCHES.format("self.FLAG"))
         model(f"FLAG: bool = field(init=False, default={OLD})", USE, head=DATA),
         model(FROZEN, USE, head=DATA.replace("@dataclass", "@dataclass(frozen=True)")),
         model("FLAG: bool", IN_INIT, USE, head="class Model(dict):"),
-        model("FLAG = None", IN_INIT, USE),
-        model("FLAG = None", LAZY_USE),
-        model("FLAG = None", "@classmethod", LAZY_USE.replace("self", "cls")),
-        model(method("__init__", "self.FLAG = None"), LAZY_USE),
-        model(
-            "FLAG = None",
-            f"def has(self):\n    {LAZILY}\n    return self.FLAG",
-            USE.replace("FLAG", "has()"),
-        ),
+        model("FLAG: bool", IN_INIT, USE),
     ],
 )
 def test_a_flag_on_self(start):
@@ -231,7 +223,13 @@ def test_a_flag_on_self(start):
         model("FLAG = None", method("prepare", LAZILY), USE),
         model("FLAG = None", LAZY_USE, method("force", "self.FLAG = False")),
         model(method("__init__", "self.FLAG = wanted"), LAZY_USE),
-        model("FLAG = None", IN_INIT.replace("\n", "\n    if wanted: return\n"), USE),
+        model("FLAG = None", IN_INIT, USE),
+        model(
+            "FLAG: bool = False",
+            POST_INIT.replace("\n", "\n    if wanted: return\n"),
+            USE,
+            head=DATA,
+        ),
     ],
 )
 def test_a_flag_on_self_that_jax_does_not_decide(start):
@@ -316,11 +314,51 @@ def test_an_object_may_compare_in_its_own_way():
     assert_undecided(start, "jax.__version__ == Model()")
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        model("FLAG = None", LAZY_USE),
+        model("FLAG = None", "@classmethod", LAZY_USE.replace("self", "cls")),
+        model(method("__init__", "self.FLAG = None"), LAZY_USE),
+        model(
+            "FLAG = None",
+            f"def has(self):\n    {LAZILY}\n    return self.FLAG",
+            USE.replace("FLAG", "has()"),
+        ),
+    ],
+)
+def test_a_flag_on_self_that_is_set_on_first_use(start):
+    write("main.py", f"import jax\n{start}Model().use()")
+    with pytest.raises(AttributeError, match="tree_map"):
+        runpy.run_path("main.py")
+    assert reported() == ["jax.tree_map"]
+    write("other.py", "def peek(model): return model.FLAG")
+    assert reported() == BOTH
+
+
 def test_a_helper_may_keep_its_answer():
     helper = f"def has():\n    global FLAG\n    {LAZILY}\n    return FLAG"
     start = "FLAG = None\n" + helper.replace("self.", "")
     assert_decided(start, "has()")
     assert_undecided(start, "FLAG")
+    write("compat.py", f"import jax\n{start}")
+    assert_undecided("from compat import FLAG", "FLAG")
+
+
+def test_a_class_may_keep_its_answer():
+    helper = f"def has(self):\n    {LAZILY}\n    return self.FLAG"
+    start = model("FLAG = None", "@classmethod", helper.replace("self", "cls"))
+    write("compat.py", f"import jax\n{start}")
+    assert_decided("from compat import Model", "Model.has()")
+    assert_undecided(start, "Model().FLAG")
+    assert_undecided("from compat import Model", "Model().FLAG")
+    write("main.py", f"import jax, compat\n{model(USE, head='class A(compat.Model):')}")
+    assert reported() == BOTH
+
+
+def test_a_star_from_the_standard_library_replaces_no_flag():
+    write("compat.py", f"import jax\nFLAG = {NEW}\nfrom typing import *")
+    assert_decided("from compat import *\nfrom math import *", "FLAG")
 
 
 @pytest.mark.parametrize(

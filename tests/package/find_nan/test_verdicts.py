@@ -53,6 +53,11 @@ def on_the_loss_alone(w):
     return jnp.where(jnp.isfinite(value), w - grads, w)
 
 
+def below_a_limit(w):
+    value = -jnp.log(w).sum()  # guilty
+    return jnp.where(value < 1e3, w + 1, w)
+
+
 def kept_if_finite(state):
     new = root(state - 1)
     return jnp.where(jnp.isfinite(new).all(), new, state + X)
@@ -69,6 +74,7 @@ GUARDS = {
     "a backward rule": jax.grad(lambda w: length(cleaning(w))),
     "the loss alone": on_the_loss_alone,
     "each of many seeds": lambda w: jax.vmap(on_the_loss_alone)(jnp.stack([w, w + 5])),
+    "each seed's limit": lambda w: jax.vmap(below_a_limit)(jnp.stack([w, w + 5])),
     "each example's state": lambda w: jax.vmap(kept_if_finite)(jnp.stack([w, w + 5])),
     "each example's branch": lambda w: jax.vmap(
         lambda w: lax.cond(jnp.isnan(root(w - 1).sum()), jnp.abs, jnp.sin, w)
