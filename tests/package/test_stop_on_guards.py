@@ -226,17 +226,91 @@ def test_a_guard_may_be_under_vmap(stuck, stop, guard, bad):
 
 
 @each_fault
-def test_a_guard_in_python_may_drop_some_updates_of_a_call(bad):
-    def step(state, xs, _):
-        values = []
-        for x in xs:
-            value, grad = both(state[0], x)
-            state = update(state, grad if np.isfinite(value) else jnp.zeros_like(grad))
-            values.append(value)
-        return state, values
+def test_a_guard_in_python_may_give_adam_zeros(bad):
+    def step(state, x, _):
+        value, grad = both(state[0], x)
+        return update(
+            state, grad if np.isfinite(value) else jnp.zeros_like(grad)
+        ), value
 
-    assert first_stop(step, [[bad, 2, 2]] * 11, fresh()) is None
-    assert first_stop(step, [[2] + [bad] * 10], fresh()) == 0
+    assert first_stop(step, [bad, 2, bad, 2], fresh()) is None
+    assert first_stop(step, [2] + [bad] * 12, fresh()) == 10
+
+
+@pytest.mark.parametrize("returns_weights", [False, True])
+def test_a_run_that_gives_up_has_not_skipped(returns_weights):
+    def fit(w, xs, _):
+        for x in xs:
+            value, grad = both(w, x)
+            if not np.isfinite(value):
+                break
+            w -= grad
+        return w if returns_weights else None, value
+
+    assert first_stop(fit, [[2, 2, -1, 2]]) == 0
+
+
+def test_validation_may_go_through_the_training_step():
+    def step(w, xs, _):
+        value, grad = both(w, xs[0])
+        return w - grad if np.isfinite(value) else w, both(w, xs[1])[0]
+
+    assert first_stop(step, [[2, 2], [2, -1]]) == 1
+
+
+@each_fault
+@pytest.mark.parametrize("call", [0, 2])
+@pytest.mark.parametrize(
+    "test", [lambda x: x < 9, jnp.isfinite], ids=["less", "finite"]
+)
+def test_to_keep_the_best_weights_is_not_to_skip(test, call, bad):
+    @jax.jit
+    def step(state, xs, _):
+        w, best = state
+        w -= 0.1 * both(w, xs[0])[1]
+        value = loss(w, xs[1])
+        return (w, jnp.where(test(value), w, best)), value
+
+    calls = [[2, 2]] * call + [[2, bad]]
+    assert first_stop(step, calls, (jnp.ones(3), jnp.zeros(3))) == call
+
+
+@pytest.mark.parametrize("length", [6, 100])
+def test_a_scan_that_diverges_may_return_its_best_weights(length):
+    def body(state, x):
+        w, best = state
+        value, grad = both(w, x)
+        return (w - grad, jnp.where(jnp.isfinite(value), w - grad, best)), value
+
+    @jax.jit
+    def fit(w, xs, _):
+        (_, best), values = lax.scan(body, (w, w), xs)
+        return best, values
+
+    assert first_stop(fit, [batches(length, {length - 3}, -1)]) == 0
+
+
+def test_a_skip_excuses_no_other_batch():
+    @stop_on_nan
+    @jax.jit
+    def step(state, x, other):
+        value, grad = both(state[0], x)
+        return GUARDS["where"](state, value, grad), value, loss(state[0], other)
+
+    good, missing = jnp.full(3, 2.0), jnp.full(3, jnp.nan)
+    state, *_ = step(fresh(), missing, good)
+    with pytest.raises(NanError):
+        step(state, missing, missing + 1)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "plain"])
+def test_an_evaluation_does_not_end_a_row_of_skips(wrap):
+    @wrap
+    def step(w, x, count):
+        value, grad = both(w, x)
+        return jnp.where(jnp.isfinite(value) & (count % 3 != 2), w - grad, w), value
+
+    assert first_stop(step, [2, 2, 2] + [-1, -1, 2] * 6) == 16
 
 
 def test_a_guard_in_python_excuses_no_metric_of_an_update_that_was_made():

@@ -93,7 +93,8 @@ class Project:
 
     def _overrides(self, home: Path, attribute: str) -> bool:
         """Whether `self.attribute` may have another value. Any class may inherit it."""
-        paths = {home, *(x for x in self.files if sources.mentions(x, attribute))}
+        near = (path for path in self.files if sources.mentions(path, attribute))
+        paths = set(map(real, [home, *near]))
         files = [Definitions.in_file(x) for x in map(cells_of, paths) if x]
         first, *others = (x for file in files for x in members.on_self(file, attribute))
         if not all(is_same(first, other) for other in others):

@@ -169,6 +169,7 @@ class WatchedStep(Wrapper):
         if objection is not None:
             skips = self._history.skips_shown(objection, results)
         if self._history.runs_out_of_patience(skips):
+            self._require_recovery(results, is_skipped=False)
             report = replayed(call, results) if objection is None else objection
             self._stop(results, report, TOO_MANY_SKIPS)
 

@@ -1,6 +1,7 @@
 """What earlier calls show: which results are the state, and whether a step moved it."""
 
 import weakref
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -34,16 +35,18 @@ class History:
         self.updates = ByMode[Update]()
         self.rests = ByMode[int]()  # Later calls that were healthy and didn't train.
         self.ever_infinite: set[int] = set()
-        self.skips = 0  # In a row.
+        self.skips = 0  # Since the last update.
 
     def record(self, results: Results, is_skipped: bool) -> None:
-        call = results.call
-        if self._has_trained(results):
+        call, has_trained = results.call, self._has_trained(results)
+        if has_trained:
             operations = call.recording.operations if call.recording else []
             sites = [operation.site for operation in operations]
             self.updates.add(call, Update(self._changed(results), sites))
-        elif self.updates.calls and not is_skipped:
+        if not is_skipped and self.updates.calls and not has_trained:
             self.rests.add(call, call.number)
+        elif not is_skipped:
+            self.skips = 0
         self.ever_infinite |= {each.position for each in results.infinities}
         self.totals = results.totals
         self.results = {
@@ -51,7 +54,6 @@ class History:
             for position, x in results.floats.items()
             if isinstance(x, jax.Array)
         }
-        self.skips = self.skips if is_skipped else 0
 
     def runs_out_of_patience(self, skips: Skips) -> bool:
         for counts in skips:
@@ -83,35 +85,46 @@ class History:
         _, old_guards = guards.leaves_and_guards(call.before())
         if guards.skipped(old_guards, results.guards):
             return [False]  # It has a limit of its own.
-        return [True] if _hidden_guard_skipped(call) else self._by_python(results)
+        return (
+            [True]
+            if _hidden_guard_skipped(call) or self._python_skipped(results)
+            else []
+        )
 
     def skips_shown(self, report: NanReport | str, results: Results) -> Skips:
         """Those by a compiled guard of the user's own."""
         if isinstance(report, str):  # There was no replay.
             return [True] if self._stood_still(results) else []
         names, skip = results.all_names(), report._skip
-        decided = (x for x in weights(results) if names[x] in report.affected)
-        if not any(skip.explains_all or _was_kept(results, x) for x in decided):
+        spoiled = {
+            i: x for i, x in results.floats.items() if names[i] in report.spoiled
+        }
+        decided = {x for x in weights(results) if names[x] in report.affected}
+        if not (skip.is_possible and decided):
             return []
-        spoiled = (x for i, x in results.floats.items() if names[i] in report.spoiled)
-        return bad_steps(spoiled, skip.loops)
+        is_kept = partial(_was_kept, results)
+        others = (self.state(results) or weights(results)) - decided - spoiled.keys()
+        if skip.is_seen or (any(map(is_kept, decided)) and all(map(is_kept, others))):
+            return bad_steps(spoiled.values(), skip.loops)
+        return []
 
     def is_idle(self, results: Results) -> bool:
         """Whether no weights have moved, and that hasn't gone on for too long."""
         is_patient = self.skips + 1 < PATIENCE
         return is_patient and not self._changed(results) & weights(results)
 
-    def _by_python(self, results: Results) -> Skips:
+    def _python_skipped(self, results: Results) -> bool:
         recording, state = results.call.recording, self.state(results)
         if results.call.is_compiled or recording is None:
-            return []
+            return False
         if self._has_trained(results):
-            skips = python_guards.dropped_gradients(recording)
-        elif any(update.is_of(state) for _, update in self.updates.calls):
-            skips = [True] if self._began_to_train(results) else []
+            shapes = {np.shape(results.floats[x]) for x in _large(results)}
+            return python_guards.dropped_a_gradient(recording, shapes)
+        if any(update.is_of(state) for _, update in self.updates.calls):
+            is_training = self._began_to_train(results)
         else:
-            skips = [True] if python_guards.went_wrong_in_a_gradient(recording) else []
-        return skips if skips and python_guards.may_have_a_guard(recording) else []
+            is_training = python_guards.went_wrong_in_one_gradient(recording)
+        return is_training and python_guards.may_have_a_guard(recording)
 
     def _stood_still(self, results: Results) -> bool:
         """Whether the state has not moved, though in such a call it always did."""

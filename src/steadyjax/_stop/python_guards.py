@@ -25,12 +25,8 @@ READS = {"float", "item"}
 
 def may_have_a_guard(recording: Recording) -> bool:
     """Whether Python has a way to tell a bad number from a good one."""
-    operations = recording.operations
-    callers = (x for each in operations for x in internals.codes(each.site.traceback))
-    running = {code for code in callers if not is_framework(code.co_filename)}
-    return _has_a_flag(operations) or any(
-        any(map(TESTS.search, code.co_names)) or _compares_a_float(code)
-        for code in itertools.chain(running, recording.surroundings.code_in_reach())
+    return _has_a_flag(recording.operations) or any(
+        _has_a_test(code) or _compares_a_float(code) for code in _codes(recording)
     )
 
 
@@ -41,63 +37,88 @@ def went_wrong_at_one_of(recording: Recording, sites: Iterable[SourceInfo]) -> b
     return first is None or _lines(first.site) in map(_lines, sites)
 
 
-def went_wrong_in_a_gradient(recording: Recording) -> bool:
-    """Whether a bad value came of something that was being differentiated."""
-    bad = arrays.not_finite(recording.computed())
-    after = _from(_is_differentiated, recording.operations)
-    return any(bad.intersection(operation.outputs) for operation in after)
+def went_wrong_in_one_gradient(recording: Recording) -> bool:
+    """Whether a bad value came of taking a gradient, and no step came before that."""
+    bad, operations = arrays.not_finite(recording.computed()), recording.operations
+    updated = _made_from(_is_backward, operations)
+    if any(updated.intersection(x.inputs) and _is_forward(x) for x in operations):
+        return False
+    return bool(bad & _made_from(_is_forward, operations))
 
 
-def dropped_gradients(recording: Recording) -> list[bool]:
-    """For each run of a line that took a bad gradient, whether it did that time.
+def dropped_a_gradient(recording: Recording, shapes: set[tuple[int, ...]]) -> bool:
+    """Whether a test kept a bad one out of a call that made other updates.
 
-    It is empty if there is no such line, or an array that the call kept came of one.
+    Here a comparison is no sign, and nor is a function that runs twice. Either may be
+    validation or early stopping. `shapes` are those of the arrays that it returned.
     """
     alive, operations = recording.computed(), recording.operations
     bad = arrays.not_finite(alive)
-    spoiled = (x for x in operations if bad.intersection(x.outputs))
-    if not (gradients := list(filter(_gives_a_gradient, spoiled))):
-        return []
-    kept = {slot for slot, x in alive.items() if not arrays.is_scalar(x)}
-    after = _from(gradients.__contains__, operations)
-    if any(kept.intersection(operation.outputs) for operation in after):
-        return []
-    line = _lines(gradients[0].site)
-    return [x in gradients for x in operations if _lines(x.site) == line]
+    first = next((x for x in operations if bad.intersection(x.outputs)), None)
+    if first is None or not _is_backward(first):
+        return False
+    kept = {i: x.shape for i, x in alive.items() if not arrays.is_scalar(x)}
+    made = {each.shape for each in first.program.output_types}
+    return (
+        not made.isdisjoint([*shapes, *kept.values()])
+        and sum(x.program.code is first.program.code for x in operations) == 1
+        and _made_from(lambda x: x is first, operations).isdisjoint(kept)
+        and any(map(_has_a_test, _codes(recording)))
+    )
+
+
+def _codes(recording: Recording) -> Iterator[CodeType]:
+    tracebacks = (operation.site.traceback for operation in recording.operations)
+    callers = {code for each in tracebacks for code in internals.codes(each)}
+    yield from (code for code in callers if not is_framework(code.co_filename))
+    yield from recording.surroundings.code_in_reach()
+
+
+def _has_a_test(code: CodeType) -> bool:
+    return any(map(TESTS.search, code.co_names))
 
 
 def _has_a_flag(operations: list[Operation]) -> bool:
     """Whether JAX made one bool out of floats, as for `if loss < limit`."""
-    after = _from(_gives_floats, operations)
-    types = (each for operation in after for each in operation.program.output_types)
-    return any(each.dtype == bool and each.size == 1 for each in types)
+    from_floats = _made_from(_gives_floats, operations)
+    return any(
+        slot in from_floats and kind.dtype == bool and kind.size == 1
+        for x in operations
+        for slot, kind in zip(x.outputs, x.program.output_types, strict=True)
+    )
 
 
-def _from(
+def _made_from(
     is_a_start: Callable[[Operation], bool], operations: list[Operation]
-) -> Iterator[Operation]:
-    """Each start, and all that is computed from one."""
+) -> set[int]:
+    """The slots of what each start gave, and of all that was computed from that."""
     reached: set[int] = set()
     for operation in operations:
         if reached.intersection(operation.inputs) or is_a_start(operation):
             reached.update(operation.outputs)
-            yield operation
+    return reached
 
 
 def _gives_floats(operation: Operation) -> bool:
     return any(is_inexact(each.dtype) for each in operation.program.output_types)
 
 
-def _gives_a_gradient(operation: Operation) -> bool:
-    has_arrays = any(each.size > 1 for each in operation.program.output_types)
-    return has_arrays and _is_differentiated(operation)
+def _is_forward(operation: Operation) -> bool:
+    """Whether it holds some of a gradient's forward pass."""
+    names = filter(internals.is_differentiated, _name_stacks(operation))
+    return not all(map(internals.is_transposed, names))
 
 
-def _is_differentiated(operation: Operation) -> bool:
-    sites = [operation.site]
+def _is_backward(operation: Operation) -> bool:
+    return any(map(internals.is_transposed, _name_stacks(operation)))
+
+
+def _name_stacks(operation: Operation) -> Iterator[str]:
+    outer = str(operation.site.name_stack)
+    yield outer
     if isinstance(operation.program, Jitted):
-        sites += (x.source_info for x in internals.equations(operation.program.code))
-    return any(internals.is_differentiated(str(x.name_stack)) for x in sites)
+        equations = internals.equations(operation.program.code)
+        yield from (f"{outer}/{each.source_info.name_stack}" for each in equations)
 
 
 def _compares_a_float(code: CodeType) -> bool:

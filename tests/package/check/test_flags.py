@@ -259,7 +259,9 @@ def test_a_flag_on_self_that_is_overridden(member, change):
     assert reported() == BOTH
 
 
-@pytest.mark.parametrize("member", [IN_INIT, f"FLAG = {NEW}", "FLAG = True"])
+@pytest.mark.parametrize(
+    "member", [IN_INIT, method("__init__", ON_SELF), f"FLAG = {NEW}", "FLAG = True"]
+)
 @pytest.mark.parametrize(
     ("start", "base"),
     [

@@ -48,12 +48,14 @@ class Fate:
     results: frozenset[str] = frozenset()
     is_used: bool = False  # An infinity is summed or the like, and not only passed on.
     ends_positive: bool = False
+    is_differentiated: bool = False
 
     def __or__(self, other: "Fate") -> "Fate":
         return Fate(
             self.results | other.results,
             self.is_used or other.is_used,
             self.ends_positive or other.ends_positive,
+            self.is_differentiated or other.is_differentiated,
         )
 
 
@@ -246,7 +248,9 @@ class _Search:
             if kinds == INFINITE and operand_kinds == (NAN,) and lead.became_nan:
                 self.due_to_nan.add(lead.became_nan.bad.step)
             is_used = marks_an_edge(step) or not _keeps_a_mask(step.name, operand_kinds)
-            fate = lead.fate | Fate(is_used=is_used)
+            fate = lead.fate | Fate(
+                is_used=is_used, is_differentiated=step.place.is_differentiated
+            )
             reads = step.links.backward(_masks(explained, step.output_count))
             for bad, suspect, read in zip(step.inputs, suspects, reads, strict=True):
                 if bad and suspect is not None and read is not None:

@@ -5,72 +5,88 @@ there is one for each example.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable
 
 import numpy as np
 
-from steadyjax._find.nan import blame
 from steadyjax._find.nan.bad_entries import BadEntries
 from steadyjax._find.nan.blame import Source
 from steadyjax._find.nan.faults import Fault
 from steadyjax._find.nan.marks import Marked, marks_of
 from steadyjax._find.nan.report import Skip
 from steadyjax._find.nan.swallowing import looked_for
-from steadyjax._find.report.progress import Progress
 from steadyjax._find.trace import program as ir
 from steadyjax._find.trace.context import Context
 from steadyjax._find.trace.places import Place
 
 
-class Guard(NamedTuple):
-    choice: BadEntries
-    loops: tuple[Place, ...]  # Those around it, outermost first.
+class Guards:
+    """Those that acted in one replay."""
+
+    def __init__(self) -> None:
+        self.loops: set[tuple[Place, ...]] = set()  # Around each, outermost first.
+        self.spoiled: set[Place] = set()  # The loops that ended with a bad state.
+
+    def note_cond(self, choice: Marked, context: Context) -> None:
+        if _decision(choice):
+            self.loops.add(tuple(iteration.loop for iteration in context.iterations))
+
+    def note_where(
+        self, op: ir.Operation, inputs: list[Marked], result: Marked, context: Context
+    ) -> None:
+        """Not a mere comparison, such as a clip's, unless it dropped something bad."""
+        choice, *cases = inputs
+        record = _decision(choice)
+        if not record or marks_of(result).bad or not np.ndim(result.array):
+            return
+        maker = getattr(record.step, "equation", None)
+        is_spread = maker and maker.name == "broadcast_in_dim" and op.place.vmap_depth
+        if np.ndim(choice.array) and not is_spread:
+            return
+        is_a_test = marks_of(choice).flag or (maker and looked_for(maker))
+        if is_a_test or any(marks_of(case).bad for case in cases):
+            self.note_cond(choice, context)
+
+    def note_scan(self, scan: ir.Scan, results: list[Marked]) -> None:
+        """To keep the best weights of a run that diverges is not to skip a step."""
+        carry, _ = scan.split_results(results)
+        arrays = (x for x in carry if np.ndim(x.array) > scan.place.vmap_depth)
+        records = filter(None, (marks_of(x).bad for x in arrays))
+        if not all(bad.lineage.is_given for bad in records):
+            self.spoiled.add(scan.place)
+
+    def skip(
+        self, returned: list[Source], swallowed: list[Source], program: ir.Program
+    ) -> Skip:
+        """Given the sources of the bad results, and of what bad values decided."""
+        scans = (x for x in ir.equations_in(program) if isinstance(x, ir.Scan))
+        lengths = {scan.place: scan.length for scan in scans}
+        loops = min(self.loops, key=len, default=())
+        deciding = set(map(_origin, swallowed))
+        # A guard that tests the loss stands for its gradient too.
+        others = (x for x in returned if not Fault(x).is_backward)
+        is_explained = deciding.issuperset(map(_origin, others))
+        return Skip(
+            is_possible=is_explained and self.spoiled.isdisjoint(loops),
+            is_seen=bool(self.loops)
+            and _is_of_an_update(returned + swallowed, program),
+            loops=tuple(lengths.get(loop, math.inf) for loop in loops),
+        )
 
 
-def guard_of_cond(choice: Marked, context: Context) -> Guard | None:
+def _decision(choice: Marked) -> BadEntries | None:
     marks = marks_of(choice)
-    record = marks.decided or (marks.flag.entries if marks.flag else None)
-    loops = tuple(iteration.loop for iteration in context.iterations)
-    return Guard(record, loops) if record else None
+    return marks.decided or (marks.flag.entries if marks.flag else None)
 
 
-def guard_of_where(
-    op: ir.Operation, inputs: list[Marked], result: Marked, context: Context
-) -> Guard | None:
-    """Not a mere comparison, such as a clip's, unless it dropped something bad."""
-    if op.name != "select_n" or marks_of(result).bad or not np.ndim(result.array):
-        return None
-    choice, *cases = inputs
-    if (guard := guard_of_cond(choice, context)) is None:
-        return None
-    maker = getattr(guard.choice.step, "equation", None)
-    is_spread = maker and maker.name == "broadcast_in_dim" and op.place.vmap_depth
-    if np.ndim(choice.array) and not is_spread:
-        return None
-    is_a_test = marks_of(choice).flag or (maker and looked_for(maker))
-    return guard if is_a_test or any(marks_of(x).bad for x in cases) else None
+def _origin(source: Source) -> Hashable:
+    """The argument, or else the line, which a metric may run for a second time."""
+    fault = Fault(source)
+    return fault.given or fault.frames()[:1]
 
 
-def skip_by(
-    guards: Sequence[Guard],
-    returned: list[Source],
-    program: ir.Program,
-    progress: Progress,
-) -> Skip:
-    """`returned` has the sources of the bad results."""
-    if not (guards and returned):
-        return Skip()
-    found = blame.sources([("", guard.choice) for guard in guards], progress)
-    steps = {source.lead.step for source in found}
-    lines = {Fault(source).frames() for source in found if source.is_known}
-    scans = (x for x in ir.equations_in(program) if isinstance(x, ir.Scan))
-    lengths = {scan.place: scan.length for scan in scans}
-    loops = (tuple(lengths.get(x, math.inf) for x in guard.loops) for guard in guards)
-    return Skip(
-        loops=min(loops, key=math.prod),
-        explains_all=all(
-            source.lead.step in steps or Fault(source).frames() in lines
-            for source in returned
-        ),
+def _is_of_an_update(sources: list[Source], program: ir.Program) -> bool:
+    """Unlike a validation loss, which may decide which weights are kept as the best."""
+    return any(source.lead.fate.is_differentiated for source in sources) or not any(
+        op.place.is_differentiated for op in ir.operations_in(program)
     )

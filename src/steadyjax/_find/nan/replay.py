@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from steadyjax._find.nan import flags, guards, parts
+from steadyjax._find.nan import flags, parts
 from steadyjax._find.nan.bad_entries import BadEntries, compact
+from steadyjax._find.nan.guards import Guards
 from steadyjax._find.nan.links import (
     Axes,
     Links,
@@ -44,7 +45,7 @@ class Replay(Evaluator[Marks]):
         self.progress = progress
         self.recorder = Recorder()
         self.checked: list[BadEntries] = []  # What went to a check that we don't run.
-        self.guards: list[guards.Guard] = []
+        self.guards = Guards()
 
     def outputs(
         self, program: ir.Program, inputs: Sequence[tuple[str, Any]]
@@ -67,6 +68,14 @@ class Replay(Evaluator[Marks]):
         assert isinstance(flow, ir.Scan | ir.While)
         return self.long_loops.run(self, flow, inputs, contexts)
 
+    def equation(
+        self, equation: ir.Equation, inputs: list[Marked], context: Context
+    ) -> Run[Marks]:
+        results = yield from super().equation(equation, inputs, context)
+        if isinstance(equation, ir.Scan):
+            self.guards.note_scan(equation, results)
+        return results
+
     def operation(
         self, op: ir.Operation, inputs: list[Marked], context: Context
     ) -> list[Marked]:
@@ -85,8 +94,8 @@ class Replay(Evaluator[Marks]):
         links = partial(links_of, op, operands, results)
         outputs = self._marked(op, context, inputs, results, links)
         self.long_loops.note(op, inputs, outputs)
-        if guard := guards.guard_of_where(op, inputs, outputs[0], context):
-            self.guards.append(guard)
+        if op.name == "select_n":
+            self.guards.note_where(op, inputs, outputs[0], context)
         return outputs
 
     def exchange(
@@ -109,8 +118,7 @@ class Replay(Evaluator[Marks]):
 
     def cond(self, cond: ir.Cond, inputs: list[Marked], context: Context) -> Run[Marks]:
         choice = inputs[0]
-        if guard := guards.guard_of_cond(choice, context):
-            self.guards.append(guard)
+        self.guards.note_cond(choice, context)
         try:
             return (yield from super().cond(cond, inputs, context))
         except Stopped as stopped:

@@ -19,8 +19,9 @@ ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 class Skip(NamedTuple):
     """What the function's own guards did about the bad values that it returns."""
 
-    loops: tuple[float, ...] = ()  # The length of each around them. A `while` has inf.
-    explains_all: bool = False  # Whether they acted on every one of those values.
+    is_possible: bool = False  # Each decided something, and no loop's state kept one.
+    is_seen: bool = False  # A guard turned down an update.
+    loops: tuple[float, ...] = ()  # The length of each around it. A `while` has inf.
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steadyjax._chapters import REWRITES
-from steadyjax._find.nan import blame, cures, faults, guards, wording
+from steadyjax._find.nan import blame, cures, faults, wording
 from steadyjax._find.nan.bad_entries import BadEntries, Kinds
 from steadyjax._find.nan.blame import Source
 from steadyjax._find.nan.long_loops import LongLoops
@@ -101,7 +101,7 @@ def _look(replay: Replay, program: Program, trace: Trace, outcome: Outcome) -> F
         ]
         for ends in (list(bad_results.items()), decided)
     )
-    skip = guards.skip_by(replay.guards, _known(reaching), program, replay.progress)
+    skip = replay.guards.skip(_known(reaching), _known(swallowed), program)
     return Findings(bad_results, reaching, swallowed, replay.recorder.replaced, skip)
 
 
