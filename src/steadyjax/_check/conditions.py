@@ -104,6 +104,7 @@ class Conditions:
         self.questions = 0  # How often the installed JAX has been asked.
         self.members: list[Member] = []
         self.instance_members: list[tuple[Path, str]] = []
+        self.defined = functools.cache(members.on_self)
         self.lineage = functools.cache(self._lineage)
 
     def holds(self, test: ast.expr, scope: Scope) -> bool | None:
@@ -277,9 +278,10 @@ class Conditions:
         return self.value(field, instance.frame if is_given else Frame(file, {}))
 
     def on_self(self, name: str, file: Definitions) -> Any:
-        if not members.on_self(file, name):
-            file, *_ = (x for x in self.lineage(file) if members.on_self(x, name))
-        definition, *_ = members.on_self(file, name)
+        if not (found := self.defined(file, name)):
+            file, *_ = (each for each in self.lineage(file) if self.defined(each, name))
+            found = self.defined(file, name)
+        definition = found[0]
         self.instance_members.append((file.path, name))
         if not isinstance(definition, ast.FunctionDef):
             return self.value(definition, Frame(file, {}))

@@ -85,14 +85,12 @@ class Definitions:
 
     def set_lazily(self, name: str) -> ast.expr | None:
         """Its value, if it is read only after `if name is None: name = value`."""
-        if name not in self.candidates:
-            return None
         values, covered = [], set[ast.AST]()
-        for function in (x for x in walk(self.block) if isinstance(x, FUNCTIONS)):
-            for index, line in enumerate(function.body):
+        for body in self.function_bodies if name in self.candidates else ():
+            for index, line in enumerate(body):
                 if (cached := lazy_binding(line)) and cached[0] == name:
                     values.append(cached[1])
-                    covered.update(walk(function.body[index:]))
+                    covered.update(walk(body[index:]))
         if not values or any(x not in covered for x in readers(self.block, name)):
             return None
         others = (d for _, d in self.candidates[name] if not is_none(d))
@@ -109,6 +107,11 @@ class Definitions:
     def classes(self) -> list[ast.ClassDef]:
         found = (d for candidates in self.candidates.values() for _, d in candidates)
         return [each for each in found if isinstance(each, ast.ClassDef)]
+
+    @functools.cached_property
+    def function_bodies(self) -> list[list[ast.stmt]]:
+        found = (d for candidates in self.candidates.values() for _, d in candidates)
+        return [each.body for each in found if isinstance(each, ast.FunctionDef)]
 
     @functools.cached_property
     def stars(self) -> list[Imported]:

@@ -11,6 +11,7 @@ from steadyjax._check.definitions import (
     Definitions,
     binds,
     is_none,
+    name_of,
 )
 
 CONSTRUCTORS = ("__init__", "__post_init__")
@@ -58,7 +59,7 @@ def _in_body(owner: ast.ClassDef, name: str, path: Path) -> list[Definition]:
 
 def _fields(owner: ast.ClassDef, name: str) -> Iterator[ast.AnnAssign]:
     annotated = (line for line in owner.body if isinstance(line, ast.AnnAssign))
-    named = (line for line in annotated if binds(line, name))
+    named = (line for line in annotated if name_of(line.target) == name)
     return (line for line in named if "ClassVar" not in ast.dump(line.annotation))
 
 
