@@ -290,6 +290,22 @@ def test_a_scan_that_diverges_may_return_its_best_weights(length):
     assert first_stop(fit, [batches(length, {length - 3}, -1)]) == 0
 
 
+@pytest.mark.parametrize("length", [1, 100])
+def test_a_loss_and_its_gradient_may_overflow_on_different_lines(length):
+    def squared(w, x):
+        prediction = x @ w
+        return prediction**2, jnp.sqrt(x[0])
+
+    def body(w, x):
+        (value, root), grad = jax.value_and_grad(squared, has_aux=True)(w, x)
+        return jnp.where(jnp.isfinite(grad).all(), w - grad / 1e3, w), (value, root)
+
+    step = jax.jit(lambda w, xs, _: lax.scan(body, w, xs))
+    overflows = batches(length, {0, 50}, 1e20)
+    assert first_stop(step, [overflows, batches(length, (), 0), overflows]) is None
+    assert first_stop(step, [[*overflows, -1]]) == 0
+
+
 def test_a_skip_excuses_no_other_batch():
     @stop_on_nan
     @jax.jit

@@ -85,27 +85,22 @@ class History:
         _, old_guards = guards.leaves_and_guards(call.before())
         if guards.skipped(old_guards, results.guards):
             return [False]  # It has a limit of its own.
-        return (
-            [True]
-            if _hidden_guard_skipped(call) or self._python_skipped(results)
-            else []
-        )
+        is_skipped = _hidden_guard_skipped(call) or self._python_skipped(results)
+        return [True] if is_skipped else []
 
     def skips_shown(self, report: NanReport | str, results: Results) -> Skips:
         """Those by a compiled guard of the user's own."""
         if isinstance(report, str):  # There was no replay.
             return [True] if self._stood_still(results) else []
         names, skip = results.all_names(), report._skip
-        spoiled = {
-            i: x for i, x in results.floats.items() if names[i] in report.spoiled
-        }
+        spoiled = {x for x in results.floats if names[x] in report.spoiled}
         decided = {x for x in weights(results) if names[x] in report.affected}
         if not (skip.is_possible and decided):
             return []
         is_kept = partial(_was_kept, results)
-        others = (self.state(results) or weights(results)) - decided - spoiled.keys()
+        others = (self.state(results) or weights(results)) - decided - spoiled
         if skip.is_seen or (any(map(is_kept, decided)) and all(map(is_kept, others))):
-            return bad_steps(spoiled.values(), skip.loops)
+            return bad_steps((results.floats[x] for x in spoiled), skip.loops)
         return []
 
     def is_idle(self, results: Results) -> bool:

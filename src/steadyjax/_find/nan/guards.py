@@ -16,7 +16,7 @@ from steadyjax._find.nan.marks import Marked, marks_of
 from steadyjax._find.nan.report import Skip
 from steadyjax._find.nan.swallowing import looked_for
 from steadyjax._find.trace import program as ir
-from steadyjax._find.trace.context import Context
+from steadyjax._find.trace.context import Context, Iteration
 from steadyjax._find.trace.places import Place
 
 
@@ -24,12 +24,12 @@ class Guards:
     """Those that acted in one replay."""
 
     def __init__(self) -> None:
-        self.loops: set[tuple[Place, ...]] = set()  # Around each, outermost first.
+        self.iterations: set[tuple[Iteration, ...]] = set()  # Those in which one did.
         self.spoiled: set[Place] = set()  # The loops that ended with a bad state.
 
     def note_cond(self, choice: Marked, context: Context) -> None:
         if _decision(choice):
-            self.loops.add(tuple(iteration.loop for iteration in context.iterations))
+            self.iterations.add(context.iterations)
 
     def note_where(
         self, op: ir.Operation, inputs: list[Marked], result: Marked, context: Context
@@ -61,17 +61,25 @@ class Guards:
         """Given the sources of the bad results, and of what bad values decided."""
         scans = (x for x in ir.equations_in(program) if isinstance(x, ir.Scan))
         lengths = {scan.place: scan.length for scan in scans}
-        loops = min(self.loops, key=len, default=())
+        loops = [each.loop for each in min(self.iterations, key=len, default=())]
         deciding = set(map(_origin, swallowed))
-        # A guard that tests the loss stands for its gradient too.
-        others = (x for x in returned if not Fault(x).is_backward)
-        is_explained = deciding.issuperset(map(_origin, others))
+        is_explained = all(
+            _origin(source) in deciding or self._is_of_a_skipped_step(source)
+            for source in returned
+        )
+        is_of_an_update = _is_of_an_update(returned + swallowed, program)
         return Skip(
             is_possible=is_explained and self.spoiled.isdisjoint(loops),
-            is_seen=bool(self.loops)
-            and _is_of_an_update(returned + swallowed, program),
+            is_seen=bool(self.iterations) and is_of_an_update,
             loops=tuple(lengths.get(loop, math.inf) for loop in loops),
         )
+
+    def _is_of_a_skipped_step(self, source: Source) -> bool:
+        """A loss and its gradient may each overflow, and a guard tests only one."""
+        inside = Fault(source).context.iterations
+        steps = self.iterations or {()}
+        is_skipped = any(inside[: len(step)] == step for step in steps)
+        return is_skipped and _is_differentiated(source)
 
 
 def _decision(choice: Marked) -> BadEntries | None:
@@ -85,8 +93,13 @@ def _origin(source: Source) -> Hashable:
     return fault.given or fault.frames()[:1]
 
 
+def _is_differentiated(source: Source) -> bool:
+    place = Fault(source).place
+    return source.lead.fate.is_differentiated or bool(place and place.is_differentiated)
+
+
 def _is_of_an_update(sources: list[Source], program: ir.Program) -> bool:
     """Unlike a validation loss, which may decide which weights are kept as the best."""
-    return any(source.lead.fate.is_differentiated for source in sources) or not any(
+    return any(map(_is_differentiated, sources)) or not any(
         op.place.is_differentiated for op in ir.operations_in(program)
     )
