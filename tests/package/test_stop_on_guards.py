@@ -301,7 +301,7 @@ def test_a_loss_and_its_gradient_may_overflow_on_different_lines(length):
         return jnp.where(jnp.isfinite(grad).all(), w - grad / 1e3, w), (value, root)
 
     step = jax.jit(lambda w, xs, _: lax.scan(body, w, xs))
-    overflows = batches(length, {0, 50}, 1e20)
+    overflows = batches(length, {0, 50}, 1e25)
     assert first_stop(step, [overflows, batches(length, (), 0), overflows]) is None
     assert first_stop(step, [[*overflows, -1]]) == 0
 
