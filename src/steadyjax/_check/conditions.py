@@ -269,6 +269,8 @@ class Conditions:
         return self.value(definition, Frame(file, {}))
 
     def of_instance(self, instance: Instance, name: str) -> Any:
+        if self.project.sets_any_attribute:
+            raise ValueError
         file, call = instance.of.file, instance.call
         field = members.field_of(instance.of.node, call, name)
         if field is None or ON_SELF + name in file.candidates:

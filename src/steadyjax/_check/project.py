@@ -71,6 +71,12 @@ class Project:
                 if last == name and file_of(start.joinpath(*module)) == real(home):
                     yield file.block
 
+    @functools.cached_property
+    def sets_any_attribute(self) -> bool:
+        """Whether a checked file has `setattr(x, key, value)`, as to load settings."""
+        near = (path for path in self.files if sources.mentions(path, "setattr"))
+        return any((ANY, ANY) in self.assigned_in(path) for path in near)
+
     def _roots(self, importer: Path) -> set[Path]:
         """The folders that may be on `sys.path` when this file runs."""
         roots = {real(importer).parent}
@@ -144,8 +150,12 @@ def assigned_in(path: Path) -> set[tuple[str, str]]:
                 targets.add((ANY, name))
             case ast.Call(function, [ast.Name("self"), *_]) if sets(function):
                 targets.add(("self", ANY))
-            case ast.Attribute(ast.Name("self"), "__dict__") | ast.Call(
-                ast.Name("vars"), [ast.Name("self")]
+            case ast.Call(ast.Name("setattr")):
+                targets.add((ANY, ANY))
+            case (
+                ast.Attribute(ast.Name("self"), "__dict__")
+                | ast.Call(ast.Name("vars"), [ast.Name("self")])
+                | ast.FunctionDef("__getattr__", ast.arguments(args=[_, _]))
             ):
                 targets.add(("self", ANY))
     return targets

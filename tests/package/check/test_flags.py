@@ -224,6 +224,7 @@ def test_a_flag_on_self(start):
         model("FLAG = None", LAZY_USE, method("force", "self.FLAG = False")),
         model(method("__init__", "self.FLAG = wanted"), LAZY_USE),
         model("FLAG = None", IN_INIT, USE),
+        model(method("detect", ON_SELF), "def __getattr__(self, _): pass", USE),
         model(
             "FLAG: bool = False",
             POST_INIT.replace("\n", "\n    if wanted: return\n"),
@@ -300,8 +301,9 @@ def test_a_flag_on_an_object(start):
     assert_decided(start, "features.FLAG")
     write("compat.py", f"import jax\n{start}")
     assert_decided("from compat import features", "not features.FLAG")
-    write("other.py", "def force(options): options.FLAG = False")
-    assert reported() == BOTH
+    for change in "options.FLAG = False", "setattr(options, key, False)":
+        write("other.py", f"def force(options, key): {change}")
+        assert reported() == BOTH
 
 
 @pytest.mark.parametrize(
