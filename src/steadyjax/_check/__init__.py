@@ -2,10 +2,10 @@
 
 `files` and `sources` find and parse the user's code, which is never run. `statements`,
 `imports` and `expressions` follow it, to learn which names are JAX's, and
-`conditions` says which branch of a version test runs, from the `definitions` in the
-file and in the rest of the `project`. `attempts`, `guards` and `holes` say whether a
-`try` works and has a fallback. `problems` judges each name by the `installed` JAX and
-the table of `changes`, and `report` prints the result.
+`conditions` says which branch of a version test runs, from the `definitions` and
+`members` in the file and in the rest of the `project`. `attempts`, `guards` and `holes`
+say whether a `try` works and has a fallback. `problems` judges each name by the
+`installed` JAX and the table of `changes`, and `report` prints the result.
 """
 
 import contextlib
