@@ -65,19 +65,12 @@ class Class:
     node: ast.ClassDef
     file: Definitions
 
-    @property
-    def is_plain(self) -> bool:
-        """A base, such as `Enum`, or a decorator may change what its attributes are."""
-        decorators = map(ast.unparse, self.node.decorator_list)
-        has_bases = self.node.bases or self.node.keywords
-        return not has_bases and all("dataclass" in each for each in decorators)
-
 
 @dataclass
 class Instance:
     """Only its attributes are known."""
 
-    of: Class
+    of: Class | None  # None for a `SimpleNamespace`.
     call: ast.Call
     frame: Frame  # That of the call.
 
@@ -164,6 +157,10 @@ class Conditions:
                 return value(items)[value(index)]
             case ast.Slice(start, stop, step):
                 return slice(*(part and value(part) for part in (start, stop, step)))
+            case ast.Call(function) if (
+                self.dotted_name(function, frame) == "types.SimpleNamespace"
+            ):
+                return Instance(None, node, frame)
             case ast.Call(function, arguments, keywords):
                 if isinstance(callee := value(function), Class):
                     return Instance(callee, node, frame)
@@ -252,8 +249,13 @@ class Conditions:
                 return owner / name
             case Path() if module := self.project.definitions(owner):
                 owner_name, file, body = owner.name, module, module
-            case Class(node, file) if owner.is_plain:
-                owner_name, body = node.name, Definitions(file.path, node.body)
+            case Class():
+                for each in self.with_bases(owner):
+                    owner_name, file = each.node.name, each.file
+                    body = Definitions(file.path, each.node.body)
+                    if name in body.candidates:
+                        break
+                    self.members.append(Member(file.path, owner_name, name))
             case Instance():
                 return self.of_instance(owner, name)
             case _ if name in probes.ATTRIBUTES:
@@ -271,13 +273,28 @@ class Conditions:
     def of_instance(self, instance: Instance, name: str) -> Any:
         if self.project.sets_any_attribute:
             raise ValueError
-        file, call = instance.of.file, instance.call
-        field = members.field_of(instance.of.node, call, name)
-        if field is None or ON_SELF + name in file.candidates:
-            return self.on_self(name, file)
-        self.members.append(Member(file.path, "", name))
-        is_given = any(keyword.value is field for keyword in call.keywords)
-        return self.value(field, instance.frame if is_given else Frame(file, {}))
+        owner, call, frame = instance.of, instance.call, instance.frame
+        given = {keyword.arg: keyword.value for keyword in call.keywords}
+        field = members.field_of(owner.node, call, name) if owner else given[name]
+        if owner and (field is None or ON_SELF + name in owner.file.candidates):
+            return self.on_self(name, owner.file)
+        if owner and name not in given:
+            frame = Frame(owner.file, {})
+        self.members.append(Member(frame.file.path, "", name))
+        return self.value(field, frame)
+
+    def with_bases(self, owner: Class) -> list[Class]:
+        """Only the project's, since `Enum` or a decorator may change attributes."""
+        node = owner.node
+        decorators = map(ast.unparse, node.decorator_list)
+        if node.keywords or not all("dataclass" in each for each in decorators):
+            raise ValueError
+        match [self.value(base, Frame(owner.file, {})) for base in node.bases]:
+            case []:
+                return [owner]
+            case [Class() as base]:
+                return [owner, *self.with_bases(base)]
+        raise ValueError
 
     def on_self(self, name: str, file: Definitions) -> Any:
         if not (found := self.defined(file, name)):

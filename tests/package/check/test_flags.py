@@ -291,6 +291,7 @@ TUPLE = "import typing\nclass Model(typing.NamedTuple):"
         f"{model(f'FLAG = {OLD}')}features = Model()",
         model("@property", f"def FLAG(self): return {NEW}") + "features = Model()",
         f"{FIELD}features = Model()",
+        f"import types\nfeatures = types.SimpleNamespace(FLAG={NEW})",
         f"{FIELD}features = Model(FLAG={OLD})",
         f"{model('FLAG: bool', head=TUPLE)}features = Model(FLAG={NEW})",
         model(f"FLAG: bool = field(default_factory=lambda: {NEW})", head=DATA)
@@ -347,6 +348,16 @@ def test_a_helper_may_keep_its_answer():
     assert_undecided(start, "FLAG")
     write("compat.py", f"import jax\n{start}")
     assert_undecided("from compat import FLAG", "FLAG")
+
+
+@pytest.mark.parametrize("body", ["pass", f"FLAG = {OLD}"])
+def test_a_flag_on_a_class_with_a_base(body):
+    write("compat.py", f"import jax\n{model(f'FLAG = {NEW}')}")
+    start = "import compat\n" + model(body, head="class Child(compat.Model):")
+    assert_decided(start, "Child.FLAG")
+    assert_undecided(f"{start}Child.FLAG = False", "Child.FLAG")
+    assert_undecided(start.replace("Model", "Model, dict"), "Child.FLAG")
+    assert_undecided(model(body, head="class Child(Child):"), "Child.FLAG")
 
 
 def test_a_class_may_keep_its_answer():
