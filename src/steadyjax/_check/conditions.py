@@ -274,7 +274,7 @@ class Conditions:
         if self.project.sets_any_attribute:
             raise ValueError
         owner, call, frame = instance.of, instance.call, instance.frame
-        given = {keyword.arg: keyword.value for keyword in call.keywords}
+        given = members.keywords_of(call)
         field = members.field_of(owner.node, call, name) if owner else given[name]
         if owner and (field is None or ON_SELF + name in owner.file.candidates):
             return self.on_self(name, owner.file)

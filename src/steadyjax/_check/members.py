@@ -1,7 +1,6 @@
 """Find what a file's classes give their instances, without evaluating anything."""
 
 import ast
-from collections.abc import Iterator
 from pathlib import Path
 
 from steadyjax._check.definitions import (
@@ -31,11 +30,16 @@ def field_of(owner: ast.ClassDef, call: ast.Call, name: str) -> ast.expr | None:
     """What a call of a dataclass or a named tuple gives a field, or its default."""
     kinds = " ".join(map(ast.unparse, [*owner.decorator_list, *owner.bases]))
     is_a_record = "NamedTuple" in kinds or ("dataclass" in kinds and not owner.bases)
-    given = {keyword.arg: keyword.value for keyword in call.keywords}
+    given = keywords_of(call)
     if not is_a_record or call.args or None in given or _constructor(owner, "__init__"):
         return None
-    field = next(_fields(owner, name), None)
+    field = _field(owner, name)
     return given.get(name, _default(field)) if field else None
+
+
+def keywords_of(call: ast.Call) -> dict[str | None, ast.expr]:
+    """The key of a `**mapping` is None."""
+    return {keyword.arg: keyword.value for keyword in call.keywords}
 
 
 def _in_body(owner: ast.ClassDef, name: str, path: Path) -> list[Definition]:
@@ -45,7 +49,7 @@ def _in_body(owner: ast.ClassDef, name: str, path: Path) -> list[Definition]:
         for line in owner.body
         if (line.name == name if isinstance(line, FUNCTIONS) else binds(line, name))
     ]
-    field = next(_fields(owner, name), None)
+    field = _field(owner, name)
     if field and (owner.bases or owner.decorator_list):  # As in a Flax module.
         if _is_always_set(owner, name):
             return []
@@ -57,17 +61,17 @@ def _in_body(owner: ast.ClassDef, name: str, path: Path) -> list[Definition]:
     return [Definitions(path, lines).of(name)] if lines and not is_only_declared else []
 
 
-def _fields(owner: ast.ClassDef, name: str) -> Iterator[ast.AnnAssign]:
+def _field(owner: ast.ClassDef, name: str) -> ast.AnnAssign | None:
     annotated = (line for line in owner.body if isinstance(line, ast.AnnAssign))
     named = (line for line in annotated if name_of(line.target) == name)
-    return (line for line in named if "ClassVar" not in ast.dump(line.annotation))
+    return next((x for x in named if "ClassVar" not in ast.dump(x.annotation)), None)
 
 
 def _options(field: ast.AnnAssign) -> dict[str | None, ast.expr]:
     """The arguments of `dataclasses.field`, or those that would mean the same."""
     match field.value:
-        case ast.Call(ast.Name("field") | ast.Attribute(attr="field"), _, keywords):
-            return {keyword.arg: keyword.value for keyword in keywords}
+        case ast.Call(ast.Name("field") | ast.Attribute(attr="field")) as call:
+            return keywords_of(call)
     return {"default": field.value} if field.value else {}
 
 

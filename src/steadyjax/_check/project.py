@@ -3,7 +3,6 @@
 import ast
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from steadyjax._check.definitions import (
     Definitions,
     Imported,
     is_same,
+    is_standard,
     readers,
     walk,
 )
@@ -41,7 +41,7 @@ class Project:
         if imported.level:
             return real(importer).parents[imported.level - 1]
         first = imported.name.partition(".")[0]
-        if is_jax(first) or first in sys.stdlib_module_names:
+        if is_jax(first) or is_standard(imported):
             return None
         found = [root for root in self.roots(importer) if is_module(root / first)]
         if len(found) > 1:  # Python takes a plain folder last.

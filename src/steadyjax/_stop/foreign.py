@@ -67,7 +67,8 @@ class Surroundings:
         """Its own, and that of the functions, objects and modules that it names."""
         near = self._near()
         modules = (x for x in near if type(x) is ModuleType)
-        own = (x for x in modules if is_users(vars(x).get("__file__") or np.__file__))
+        files = {module: vars(module).get("__file__") for module in modules}
+        own = (module for module, file in files.items() if file and is_users(file))
         calls = [type(x).__call__ for x in near if callable(x)]
         return _plain_code([*near, *calls], [*map(type, near), *own])
 

@@ -38,11 +38,12 @@ class History:
         self.skips = 0  # Since the last update.
 
     def record(self, results: Results, is_skipped: bool) -> None:
-        call, has_trained = results.call, self._has_trained(results)
+        call, changed = results.call, self._changed(results)
+        has_trained = self._has_trained(results, changed)
         if has_trained:
             operations = call.recording.operations if call.recording else []
             sites = [operation.site for operation in operations]
-            self.updates.add(call, Update(self._changed(results), sites))
+            self.updates.add(call, Update(changed, sites))
         if not is_skipped and self.updates.calls and not has_trained:
             self.rests.add(call, call.number)
         elif not is_skipped:
@@ -109,12 +110,13 @@ class History:
         return is_patient and not self._changed(results) & weights(results)
 
     def _python_skipped(self, results: Results) -> bool:
-        recording, state = results.call.recording, self.state(results)
+        recording = results.call.recording
         if results.call.is_compiled or recording is None:
             return False
-        if self._has_trained(results):
+        if self._has_trained(results, self._changed(results)):
             shapes = {np.shape(results.floats[x]) for x in _large(results)}
             return python_guards.dropped_a_gradient(recording, shapes)
+        state = self.state(results)
         if any(update.is_of(state) for _, update in self.updates.calls):
             is_training = self._began_to_train(results)
         else:
@@ -123,7 +125,8 @@ class History:
 
     def _stood_still(self, results: Results) -> bool:
         """Whether the state has not moved, though in such a call it always did."""
-        if not self.state(results) or self._has_trained(results):
+        changed = self._changed(results)
+        if not self.state(results) or self._has_trained(results, changed):
             return False
         return self._began_to_train(results) and not self.rests[results.call]
 
@@ -136,8 +139,8 @@ class History:
         sites = (site for update in updates for site in update.sites)
         return python_guards.went_wrong_at_one_of(recording, sites)
 
-    def _has_trained(self, results: Results) -> bool:
-        changed, recording = self._changed(results), results.call.recording
+    def _has_trained(self, results: Results, changed: set[int]) -> bool:
+        recording = results.call.recording
         if state := self.state(results):
             return bool(state & changed)
         # It is the first call, or the state is out of sight.

@@ -32,8 +32,7 @@ def may_have_a_guard(recording: Recording) -> bool:
 
 def went_wrong_at_one_of(recording: Recording, sites: Iterable[SourceInfo]) -> bool:
     """Whether the first bad value that it still has, if any, came from one of these."""
-    bad = arrays.not_finite(recording.computed())
-    first = next((x for x in recording.operations if bad.intersection(x.outputs)), None)
+    first = _first_bad(recording)
     return first is None or _lines(first.site) in map(_lines, sites)
 
 
@@ -53,8 +52,7 @@ def dropped_a_gradient(recording: Recording, shapes: set[tuple[int, ...]]) -> bo
     validation or early stopping. `shapes` are those of the arrays that it returned.
     """
     alive, operations = recording.computed(), recording.operations
-    bad = arrays.not_finite(alive)
-    first = next((x for x in operations if bad.intersection(x.outputs)), None)
+    first = _first_bad(recording)
     if first is None or not _is_backward(first):
         return False
     kept = {i: x.shape for i, x in alive.items() if not arrays.is_scalar(x)}
@@ -65,6 +63,12 @@ def dropped_a_gradient(recording: Recording, shapes: set[tuple[int, ...]]) -> bo
         and _made_from(lambda x: x is first, operations).isdisjoint(kept)
         and any(map(_has_a_test, _codes(recording)))
     )
+
+
+def _first_bad(recording: Recording) -> Operation | None:
+    """Of the operations whose outputs have not been freed."""
+    bad = arrays.not_finite(recording.computed())
+    return next((x for x in recording.operations if bad.intersection(x.outputs)), None)
 
 
 def _codes(recording: Recording) -> Iterator[CodeType]:

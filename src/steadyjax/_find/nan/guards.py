@@ -67,10 +67,10 @@ class Guards:
             _origin(source) in deciding or self._is_of_a_skipped_step(source)
             for source in returned
         )
-        is_of_an_update = _is_of_an_update(returned + swallowed, program)
+        sources = returned + swallowed
         return Skip(
             is_possible=is_explained and self.spoiled.isdisjoint(loops),
-            is_seen=bool(self.iterations) and is_of_an_update,
+            is_seen=bool(self.iterations) and _is_of_an_update(sources, program),
             loops=tuple(lengths.get(loop, math.inf) for loop in loops),
         )
 
